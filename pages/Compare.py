@@ -6,15 +6,17 @@ import streamlit as st
 from numstab_core.base.phrases import counted
 from numstab_core.charts.tensors.timeline import timeline
 from numstab_core.results.details import CompareDetails
-from numstab_core.results.showing.kinds import presentation
+from numstab_core.results.showing.kinds import headline, presentation
 from numstab_core.results.showing.shown_measures import measures_of
 from numstab_core.results.vocabulary import RunKind
 from numstab_core.results.wording import verb_for_count
+from numstab_core.service.viewing import is_ranking
 from numstab_core.ui import shell
 from numstab_core.ui.forms import compare_form, form
+from numstab_core.ui.markdown import plain
 from numstab_core.ui.state import address
 from numstab_core.ui.state.server import this_tab
-from numstab_core.ui.views import findings, headings, widgets
+from numstab_core.ui.views import findings, headings, ranking, widgets
 
 view = shell.begin("Compare")
 view = view if view and view.run.kind == RunKind.COMPARE else None
@@ -28,7 +30,12 @@ if view is None:
 
 run = view.run
 details = CompareDetails.of(run)
-headings.run_heading(view, request)
+if is_ranking(view.answer):
+    ranking.ranking(view, request)
+    st.subheader(plain(headline(run)), anchor=False)
+    st.caption(plain(f"This is {view.variant}. Choose another file in the sidebar."))
+else:
+    headings.run_heading(view, request)
 for remark in presentation(run).remarks(run):
     st.text(remark)
 

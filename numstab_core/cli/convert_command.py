@@ -11,6 +11,7 @@ import typer
 from numstab_core.base.errors import NumstabError
 from numstab_core.cli.console import FailOn, FailOnOption, JsonOption, VerboseOption, exit_for, working
 from numstab_core.cli.model_commands import DataOption
+from numstab_core.cli.quantize_command import TemplateOption
 from numstab_core.cli.tensor_commands import UntypedOption
 from numstab_core.results.vocabulary import Verdict
 
@@ -23,7 +24,7 @@ class OnOverflow(StrEnum):
 
 def convert(
     source: Annotated[str, typer.Argument(help="A file, folder or Hugging Face id.")],
-    destination: Annotated[Path, typer.Argument(help="A new folder, or one new .safetensors or .onnx file.")],
+    destination: Annotated[Path, typer.Argument(help="A new folder, or one new .safetensors, .onnx or .gguf file.")],
     format: Annotated[str, typer.Option(help="For every tensor that --set and --mix leave out.")] = "bf16",
     assignments: Annotated[
         list[str] | None, typer.Option("--set", metavar="PATTERN=FORMAT", help="Such as 'lm_head.*=keep'.")
@@ -34,12 +35,13 @@ def convert(
     overflow: Annotated[OnOverflow, typer.Option(help="What to do with a tensor that overflows.")] = OnOverflow.REFUSE,
     untyped: UntypedOption = None,
     plan: Annotated[Path | None, typer.Option(metavar="FILE.json", help="For ONNX: write this plan's fix.")] = None,
+    template: TemplateOption = None,
     data: DataOption = None,
     verbose: VerboseOption = False,
     as_json: JsonOption = False,
     fail_on: FailOnOption = FailOn.UNSAFE,
 ) -> None:
-    """Write a checkpoint again in another format or a mix, or an ONNX graph in fp16."""
+    """Write a checkpoint again in another format or a mix, a language model as GGUF, or an ONNX graph in fp16."""
     from numstab_core.analyses.convert import convert as converting
     from numstab_core.cli.printing import print_result
     from numstab_core.results.showing.export import strict_json
@@ -56,6 +58,7 @@ def convert(
             overflow=overflow.value,
             untyped=untyped,
             plan=plan,
+            template=template,
             data=data or None,
             progress=progress,
         )

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from numstab_core.analyses.defaults import ROUNDINGS, USUAL_FORMATS
+from numstab_core.analyses.defaults import ROUNDINGS, USUAL_FORMATS, USUAL_GGUF_FORMATS
 from numstab_core.base.phrases import printable
 from numstab_core.cli.console import JsonOption, VerboseOption, working
 from numstab_core.cli.model_commands import ActivationsOption, DataOption, InputSizeOption, KeepOption, OutputKindOption
@@ -22,21 +22,31 @@ from numstab_core.cli.threshold_options import (
 )
 from numstab_core.results.verdicts import Thresholds
 
+_FORMATS_HELP = (
+    "The formats to choose from, with commas. Add keep to let layers stay unquantised. "
+    f"By default {', '.join(USUAL_FORMATS)}; or for GGUF {', '.join(USUAL_GGUF_FORMATS)}."
+)
+TemplateOption = Annotated[
+    str | None,
+    typer.Option(metavar="OTHER.gguf", help="Any GGUF of the same model, if numstab cannot lay this kind out itself."),
+]
+
 
 def quantize(
     model: Annotated[str, typer.Argument(help="A Hugging Face id or folder.")],
-    destination: Annotated[Path, typer.Argument(help="A new folder.")],
-    formats: Annotated[
-        str, typer.Option(help="The formats to choose from, with commas. Add keep to let layers stay unquantised.")
-    ] = ",".join(USUAL_FORMATS),
+    destination: Annotated[Path, typer.Argument(help="A new folder, or a new .gguf file.")],
+    formats: Annotated[str | None, typer.Option(help=_FORMATS_HELP)] = None,
     bits: Annotated[float | None, typer.Option(help="A budget: bits for each quantised weight, with scales.")] = None,
-    size: Annotated[str | None, typer.Option(help="A budget: the size of the weights, such as 4GB.")] = None,
+    size: Annotated[
+        str | None, typer.Option(help="A budget: a size such as 4GB, or for GGUF a name such as Q4_K_M.")
+    ] = None,
     max_kl: Annotated[float | None, typer.Option(help="A budget: the KL on held-out inputs, in nats.")] = None,
     activations: ActivationsOption = None,
     rounding: Annotated[
         str, typer.Option(help="gptq, which makes up for each rounding error, or nearest.")
     ] = ROUNDINGS[0],
     keep: KeepOption = None,
+    template: TemplateOption = None,
     data: DataOption = None,
     input_size: InputSizeOption = None,
     output_kind: OutputKindOption = None,
@@ -48,7 +58,7 @@ def quantize(
     verbose: VerboseOption = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Write the best mix of formats for a budget, as a folder that from_pretrained loads."""
+    """Write the best mix of formats for a budget, as a folder for from_pretrained or a GGUF for llama.cpp."""
     from numstab_core.cli.printing import print_result
 
     def announce(note: str) -> None:
@@ -59,17 +69,20 @@ def quantize(
         from numstab_core.analyses.quantize.quantize import QUANTIZE_INPUTS, open_for_quantizing, quantize_loaded
         from numstab_core.analyses.quantize.quantize_options import parse_budget, parse_quantize_settings
         from numstab_core.analyses.trace.calibration import patterns_in
+        from numstab_core.files.writers.destination import is_gguf
         from numstab_core.models.sources.model_source import ModelSource
         from numstab_core.models.tasks.registry import OutputOptions
 
-        settings = parse_quantize_settings(formats, activations, rounding, patterns_in(keep or ()))
+        settings = parse_quantize_settings(
+            formats, activations, rounding, patterns_in(keep or ()), is_gguf(destination)
+        )
         budget = parse_budget(bits, size, max_kl, settings)
         limits = Thresholds(**thresholds)
         inputs = replace(QUANTIZE_INPUTS, data=data or None, input_size=input_size)
         loaded, path = open_for_quantizing(
-            ModelSource.of(model), destination, inputs, OutputOptions(output_kind), progress
+            ModelSource.of(model), destination, inputs, OutputOptions(output_kind), progress, template
         )
-        result = quantize_loaded(loaded, settings, budget, limits, path, progress, announce=announce)
+        result = quantize_loaded(loaded, settings, budget, limits, path, progress, announce=announce, template=template)
     if as_json:
         typer.echo(result.to_json())
     else:

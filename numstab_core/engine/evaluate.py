@@ -1,6 +1,6 @@
 """Runs a reference and its candidates on the same batches, and scores each candidate against the reference."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -108,16 +108,17 @@ def evaluate(
     after_batch: Callable[[list[Evaluation]], None] = lambda evaluations: None,
     align: Align | None = None,
     generate: bool = True,
+    reference_run: Iterable[Execution] | None = None,
 ) -> list[Evaluation]:
     """Score each candidate against the reference. Every verdict on a running model starts here.
 
     The reference runs once for all candidates, and no output outlives its batch. `after_batch` sees the evaluations
     as they grow. `align` is for a candidate that is another model, with outputs of its own. A search, which only
-    wants a figure, can save time by turning `generate` off.
+    wants a figure, can save time by turning `generate` off. `reference_run` stands in for running the reference.
     """
     evaluations = [Evaluation(reference, candidate, task, batches, align) for candidate in candidates]
     candidate_runs = [candidate.run(batches) for candidate in candidates]
-    for batch, expected in zip(batches, reference.run(batches), strict=True):
+    for batch, expected in zip(batches, reference_run or reference.run(batches), strict=True):
         scorer = task.scorer(expected.outputs, [batch])
         for evaluation, executions in zip(evaluations, candidate_runs, strict=True):
             execution = next(executions)

@@ -147,6 +147,11 @@ def formats_of(layer: Layer, scheme: Scheme, calibration: Calibration, scale_typ
     return LayerFormats(weights=weights, inputs=inputs, form=layer.form.value)
 
 
+def with_ties(formats: Mapping[str, LayerFormats], ties: Mapping[str, str]) -> dict[str, LayerFormats]:
+    """The layers' formats, also under each further name that `ties` gives one of their weights."""
+    return {**formats, **{name: formats[weight] for name, weight in ties.items() if weight in formats}}
+
+
 def _activation_operand(format: Target, seen: Range | None, scale_type: Format = FP32) -> Operand:
     """Activations in a format, with the range that was seen if the format's scale is fixed beforehand."""
     return Operand(format.name, seen, scale_type.name) if is_calibrated(format) else Operand(format.name)

@@ -16,7 +16,7 @@ Formats = TypeVar("Formats", contravariant=True)
 
 
 class Exporter(Protocol[Formats]):
-    """Writes one model as one kind of file: Python code, safetensors, compressed-tensors or ONNX.
+    """Writes one model as one kind of file: Python code, safetensors, compressed-tensors, GGUF or ONNX.
 
     Its `Formats` say what each part is written in. They are a Precision, except for stored tensors that have no model.
     """

@@ -21,7 +21,8 @@ def plain_rounding_db(format: Format) -> float:
     return _PLAIN_ROUNDING_DB + DB_PER_BIT * format.precision
 
 
-def _expected_db(format: Target, shape: tuple[int, ...]) -> float:
+def expected_sqnr_db(format: Target, shape: tuple[int, ...]) -> float:
+    """The SQNR that ordinary values of this shape have in any format."""
     return expected_db(format, shape) if isinstance(format, ScaledFormat) else plain_rounding_db(format)
 
 
@@ -70,7 +71,7 @@ def cast_measures(
     measured = values.finite > 0
     # No error exceeds its value, so a figure below 0 dB could only be the sums' own rounding.
     sqnr = max(0.0, sqnr_db(values.energy, damage.noise)) if measured else math.nan
-    return bit_measures(sqnr, source, _expected_db(format, shape)) | {
+    return bit_measures(sqnr, source, expected_sqnr_db(format, shape)) | {
         "overflow": damage.overflow,
         "underflow": damage.underflow,
         "max_abs_error": damage.max_abs_error if measured else math.nan,
@@ -82,7 +83,7 @@ def cast_measures(
 def stack_measures(stack: StackSummary, source: Format, format: Target, shape: tuple[int, ...]) -> dict[str, Any]:
     """The columns of `value_measures` and `cast_measures` for a whole stack of tensors, without the histogram."""
     count = math.prod(shape)
-    expected = _expected_db(format, shape)
+    expected = expected_sqnr_db(format, shape)
     peak = np.maximum(-stack.min, stack.max)
     overflow, underflow, max_error, max_relative, noise = stack.damage[format]
     with np.errstate(all="ignore"):

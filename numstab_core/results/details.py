@@ -85,6 +85,13 @@ class OutputScore(Record, frozen=True):
         )
 
 
+class Floor(Record, frozen=True):
+    """What the reference itself loses when it runs in 16 bits. No candidate need be closer than that."""
+
+    format: str
+    output: OutputScore
+
+
 class SamplerGap(Record, frozen=True):
     """How the log-probabilities of decoding with a cache differ from those of one pass, both in the same format."""
 
@@ -108,6 +115,8 @@ class CompareDetails(Details, frozen=True):
     made_up: bool = False  # whether those models' inputs were made up
     checks: list[Check] = []  # the judge's, if two models were run
     sampler_gap: SamplerGap | None = None  # for `itself="cached"` in 16 bits
+    candidate_bytes: int | None = None  # of its files of weights, if it came from files
+    floor: Floor | None = None  # if it was one of several candidates
 
 
 class ScanDetails(Details, frozen=True):

@@ -131,6 +131,7 @@ class OtherPart:
     part: str
     how: str  # a clause
     was_run: bool  # the candidate's outputs were made with it, so they show what it costs
+    grows_with_length: bool = False  # as RoPE's does, so that short inputs cannot clear it
 
 
 @dataclass(frozen=True)
@@ -149,7 +150,7 @@ class PortPart:
 
 
 PORT_PART: RuleTable[PortPart] = RuleTable()  # only the first rule that fires counts
-_COPY_THE_PART = "Unless that is meant, give the candidate the reference's files for it."
+_COPY_THE_PART = "Unless that is meant, give the candidate the reference's."
 
 
 @PORT_PART.rule(
@@ -170,6 +171,17 @@ def part_not_measured(port: PortPart) -> FindingText:
 )
 def part_changes_the_shape(port: PortPart) -> FindingText:
     return FindingText(f"{port.opening} So the two outputs cannot be lined up: {port.figures}.", _COPY_THE_PART)
+
+
+@PORT_PART.rule(
+    "setting",
+    Severity.RISKY,
+    when=lambda port: port.difference.grows_with_length and port.severity is Severity.INFO,
+    basis="It changes what the user gets, and these inputs may be too short to say by how much.",
+)
+def part_may_matter_later(port: PortPart) -> FindingText:
+    effect = f"These inputs give {port.figures}, but longer ones may do worse."
+    return FindingText(f"{port.opening} {effect}", _COPY_THE_PART)
 
 
 @PORT_PART.rule("processing", lambda port: port.severity, when=lambda port: True, basis="The rules for any output.")
@@ -235,9 +247,9 @@ def other_integers(port: PortOutput) -> FindingText:
 def too_far(port: PortOutput) -> FindingText:
     worst = f" By itself, {port.worst} loses most, but it may not be the cause." if port.worst else ""
     if port.is_quantised:
-        advice = "Quantise fewer nodes, or use a scale for each channel."
+        advice = "Quantise less of the model, or in more bits, or with finer scales."
     else:
-        advice = "Run `numstab trace` on the graph to find the cause."
+        advice = "Run `numstab trace` on the model in this format to find the cause."
     return FindingText(f"The candidate's output is too far from the reference's: {port.figures}.{worst}", advice)
 
 

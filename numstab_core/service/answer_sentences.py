@@ -5,11 +5,12 @@ from collections import defaultdict
 from numstab_core.analyses.gradcheck.gradient_report import GradientReport
 from numstab_core.analyses.plan import saved_plan as plans
 from numstab_core.base.phrases import listed
+from numstab_core.results.ranking import Ranking
 from numstab_core.results.showing.kinds import headline
 from numstab_core.service import requests
 from numstab_core.service.answers import Answer
 from numstab_core.service.requests import GradcheckRequest, PutInModel, Request, Work
-from numstab_core.service.viewing import view_of
+from numstab_core.service.viewing import is_ranking, view_of
 
 _JOB_VERBS = {
     requests.OpenRequest: "Opening",
@@ -49,6 +50,8 @@ def sentence(answer: Answer) -> str:
         return answer.stability.headline
     if answer.gradients and isinstance(answer.request, GradcheckRequest):
         return _gradient_sentence(answer.request, answer.gradients)
+    if is_ranking(answer):
+        return Ranking(answer.runs).headline
     return headline(view_of(answer, next(iter(answer.runs))).run)
 
 

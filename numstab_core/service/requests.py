@@ -86,6 +86,8 @@ class DiffRequest(RequestPart, frozen=True):
     format: str | None = None
     renames: str = ""
     itself: str | None = None  # in place of a candidate, another way to run the reference
+    others: tuple[SourceSpec, ...] = ()  # further candidates, which are ranked with the first
+    runtime: str | None = None  # for GGUF files
 
 
 class TraceRequest(RequestPart, frozen=True):
@@ -294,6 +296,6 @@ def uploads_in(value: object) -> Iterator[Upload]:
     elif isinstance(value, RequestPart):
         for part in msgspec.structs.astuple(value):
             yield from uploads_in(part)
-    elif isinstance(value, dict):
-        for part in value.values():
+    elif isinstance(value, dict | tuple):
+        for part in value.values() if isinstance(value, dict) else value:
             yield from uploads_in(part)

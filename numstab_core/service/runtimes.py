@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass
 
-from numstab_core.analyses.defaults import USUAL_FORMATS
+from numstab_core.analyses.defaults import USUAL_FORMATS, USUAL_GGUF_FORMATS
 from numstab_core.analyses.quantize.quantize_options import OFFERED_WEIGHT_FORMATS
+from numstab_core.backends.llama_cpp.library import RUNTIME
 from numstab_core.numerics.formats import MODEL_FORMATS
+from numstab_core.numerics.scaled.targets import GGML_FORMATS
 from numstab_core.service.viewing import View, can_be_quantised
+from numstab_core.tensors.converting.format_patterns import KEEP
 
 
 @dataclass(frozen=True)
@@ -16,7 +19,7 @@ class Runtime:
     description: str
     formats: tuple[str, ...]  # that can be written for it, and mixed
     usual_formats: tuple[str, ...]
-    quantises_layers: bool = False  # it takes a folder from `quantize`, and not tensors from `convert`
+    quantises_layers: bool = False  # it takes what `quantize` writes, and not tensors from `convert`
     takes_one_file: bool = False
 
 
@@ -34,6 +37,14 @@ RUNTIMES = (
         OFFERED_WEIGHT_FORMATS,
         USUAL_FORMATS,
         quantises_layers=True,
+    ),
+    Runtime(
+        RUNTIME,
+        "One GGUF file, which Ollama and LM Studio run too. Each tensor gets the type that suits it.",
+        (*GGML_FORMATS, KEEP),
+        USUAL_GGUF_FORMATS,
+        quantises_layers=True,
+        takes_one_file=True,
     ),
     Runtime(
         "plain PyTorch",
@@ -63,7 +74,14 @@ def runtimes_for(view: View) -> list[Runtime]:
     """The runtimes that something can be written for. Saved results offer only those whose formats they hold."""
     if not view.has_tensors:
         return [runtime for runtime in RUNTIMES if not runtime.quantises_layers and formats_for(runtime, view)]
-    return [runtime for runtime in RUNTIMES if can_be_quantised(view) or not runtime.quantises_layers]
+    return [runtime for runtime in RUNTIMES if _can_be_written_for(runtime, view)]
+
+
+def _can_be_written_for(runtime: Runtime, view: View) -> bool:
+    """As far as is known yet. A model that no folder can be made of, such as GPT-2, may still be a GGUF."""
+    if not runtime.quantises_layers:
+        return True
+    return can_be_quantised(view) and (runtime.takes_one_file or not view.answer.quantise_error)
 
 
 def formats_for(runtime: Runtime, view: View) -> list[str]:

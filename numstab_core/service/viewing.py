@@ -21,6 +21,7 @@ from numstab_core.rules.running.scan_with_output import judge_by_output
 from numstab_core.rules.stored_table import judge_tensors
 from numstab_core.service.answers import Answer, QuantisedModel
 from numstab_core.service.requests import (
+    DiffRequest,
     FollowUp,
     InputSpec,
     MeasureSensitivity,
@@ -127,6 +128,11 @@ def running_verdict(answer: Answer, format: str) -> Verdict | None:
     return verdict_of(answer.sensitivity.format_results[format].findings)
 
 
+def is_ranking(answer: Answer) -> bool:
+    """Whether its runs are of several candidates for one model."""
+    return isinstance(answer.request, DiffRequest) and bool(answer.request.others)
+
+
 def has_torch_model(answer: Answer) -> bool:
     return answer.model is not None and not answer.is_graph
 
@@ -183,11 +189,11 @@ def traces_schemes_unasked(answer: Answer) -> bool:
 
 
 def can_be_quantised(view: View) -> bool:
-    """Whether a quantised model can be written, as far as is known yet. Nothing could load one of an example."""
+    """Whether the view is of a model whose layers could be quantised. Nothing could load one of an example."""
     answer = view.answer
     if answer.model is None or answer.is_graph or answer.model.location in EXAMPLES:
         return False
-    return view.has_tensors and not answer.quantise_error
+    return view.has_tensors
 
 
 def scores_for(answer: Answer, settings: QuantizeSettings) -> LayerScores | None:

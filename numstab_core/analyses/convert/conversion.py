@@ -6,6 +6,7 @@ from pathlib import Path
 
 from numstab_core.base.phrases import size_text
 from numstab_core.results.checks import Check
+from numstab_core.results.outcome import OutputFigures
 from numstab_core.results.showing import lines
 
 _NODES_SHOWN = 10
@@ -22,8 +23,9 @@ class Conversion:
     overflowed: tuple[str, ...]  # the tensors that were kept wide or saturated
     notes: tuple[str, ...]
     fp32_nodes: tuple[str, ...] = ()  # of an ONNX graph: those that were kept wide
-    verdict: str | None = None  # of a written graph, which was run against the original
+    verdict: str | None = None  # of a written graph or GGUF file, which was run against the original
     checks: tuple[Check, ...] = ()  # that this verdict rests on
+    output: OutputFigures | None = None  # of a written GGUF file
 
     def text(self, verbose: bool = False) -> str:
         """What was written, and what stayed behind, as the command prints it. `verbose` adds what each check found."""

@@ -1,4 +1,4 @@
-"""`convert`: to compressed-tensors for a model's folder in a scaled format, to ONNX, or else tensor by tensor."""
+"""`convert`: to compressed-tensors for a model's folder in few bits, to ONNX, to GGUF, or tensor by tensor."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -21,9 +21,9 @@ from numstab_core.files.sources.companions import home_of, stray_parts
 from numstab_core.files.sources.grouping import model_folder
 from numstab_core.files.sources.onnx_files import graph_at, is_graph
 from numstab_core.files.tensor import ReadOptions
-from numstab_core.files.writers.destination import absolute_destination, check_free, is_one_file
+from numstab_core.files.writers.destination import absolute_destination, check_free, is_gguf, is_one_file
 from numstab_core.models.inputs.prompt import DataPath, InputOptions
-from numstab_core.numerics.scaled.targets import ScaledFormat, parse_formats
+from numstab_core.numerics.scaled.targets import GgmlFormat, ScaledFormat, parse_formats
 from numstab_core.tensors.converting.format_patterns import check_writable, parse_formats_by_pattern
 from numstab_core.tensors.converting.selection import FormatsByPattern, without_parts
 
@@ -36,6 +36,7 @@ def convert(
     overflow: Literal["refuse", "keep", "saturate"] = "refuse",
     untyped: str | None = None,
     plan: Plan | DataPath | None = None,
+    template: DataPath | None = None,
     inputs: Any = None,
     data: DataPath | Sequence[DataPath] | None = None,
     progress: Progress = silent,
@@ -50,17 +51,24 @@ def convert(
 
     An .onnx file becomes another, if the destination's name ends so: in "fp16", or by the first fix of a `plan`, which
     may be its file. The written graph is run against the original, on `inputs` or `data` as for `trace`.
+
+    A language model becomes a file for llama.cpp, if the destination's name ends in .gguf, and that is run too. For a
+    kind of model that numstab cannot lay out itself, `template` is any GGUF of the same model.
     """
     if overflow not in OVERFLOW_CHOICES:
         raise NumstabError(f"overflow must be {', '.join(OVERFLOW_CHOICES)}, not {overflow!r}.")
-    by_pattern = parse_formats_by_pattern(_schemes_as_formats(format))
     path = absolute_destination(destination)
     check_free(path)
+    if is_gguf(path) and plan is None:
+        return _convert_to_gguf(source, path, format, overflow, template, InputOptions(inputs, data=data), progress)
+    by_pattern = parse_formats_by_pattern(_schemes_as_formats(format))
+    if template or any(isinstance(format, GgmlFormat) for format in by_pattern.values()):
+        raise NumstabError("llama.cpp's formats and templates are for GGUF. End the destination's name in .gguf.")
     if is_graph(path):
         fix_or_format = _fix_or_format(plan, by_pattern)
         return _convert_graph(source, path, fix_or_format, overflow, InputOptions(inputs, data=data), progress)
     if plan is not None or inputs is not None or data is not None:
-        raise NumstabError("A plan and inputs are for writing an ONNX graph. End the destination's name in .onnx.")
+        raise NumstabError("A plan is for writing an .onnx file, and inputs are for that or a .gguf file.")
     if is_one_file(path):
         check_writable(by_pattern.values())
     untyped_formats = parse_formats(untyped) if untyped else ()
@@ -139,6 +147,31 @@ def _convert_graph(
     input_options = replace(input_options, apart=True)
     model = open_model(ModelSource((graph_file,)), input_options, OutputOptions(), RunOptions(), progress)
     return onnx_graph.convert_graph(model, destination, fix_or_format, overflow, progress)
+
+
+def _convert_to_gguf(
+    source: Any,
+    destination: Path,
+    format: str | Mapping[str, str],
+    overflow: str,
+    template: DataPath | None,
+    input_options: InputOptions,
+    progress: Progress,
+) -> Conversion:
+    # These load torch and transformers.
+    from numstab_core.backends.torch.memory import RunOptions
+    from numstab_core.exporters.gguf.planning import check_before_loading
+    from numstab_core.models.sources.model_source import ModelSource
+    from numstab_core.models.sources.open_model import open_model
+    from numstab_core.models.tasks.registry import OutputOptions
+
+    model_source = ModelSource.of(source)
+    check_before_loading(model_source, template, progress)
+    from numstab_core.analyses.convert import gguf_file  # it needs the gguf extra, which has now been checked
+
+    by_pattern = gguf_file.parse_gguf_formats(format)
+    model = open_model(model_source, replace(input_options, apart=True), OutputOptions(), RunOptions(), progress)
+    return gguf_file.convert_to_gguf(model, destination, by_pattern, overflow, template, progress)
 
 
 def _schemes_as_formats(format: Any) -> Any:

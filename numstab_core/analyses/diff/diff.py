@@ -3,18 +3,22 @@
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from numstab_core.analyses.diff.diff_options import check_diff_options
+from numstab_core.analyses.diff.diff_options import DiffOptions, check_diff_options
 from numstab_core.analyses.diff.diff_result import Explanation, diff_result
 from numstab_core.analyses.diff.model_pair import ModelPair, pair_up
 from numstab_core.analyses.diff.module_comparison import compare_modules
 from numstab_core.analyses.diff.sampler_gap import sampler_gap
+from numstab_core.analyses.diff.several_candidates import rank
 from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import CPU, RunOptions
 from numstab_core.backends.torch.pairing.cached_decoding import run_cached
 from numstab_core.backends.torch.precision.hugging_face import is_pretrained, transformers_silenced
+from numstab_core.backends.torch.remembered_run import RememberedRun
 from numstab_core.backends.torch.torch_model import TorchModel
+from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, silent, stage_progress
 from numstab_core.base.settings import with_changes
 from numstab_core.engine.evaluate import Evaluation, evaluate
@@ -27,6 +31,7 @@ from numstab_core.models.sources.model_source import ModelSource
 from numstab_core.models.sources.open_model import open_model
 from numstab_core.models.tasks.registry import OutputOptions
 from numstab_core.numerics.formats import MODEL_FORMATS
+from numstab_core.results.ranking import Ranking
 from numstab_core.results.run import Run
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Severity
@@ -43,12 +48,13 @@ def diff(
     format: str | None = None,
     map: Mapping[str, str] | Iterable[str] | None = None,
     itself: str | None = None,
+    runtime: str | None = None,
     data: DataPath | Sequence[DataPath] | None = None,
     input_size: int | None = None,
     output_kind: str | None = None,
     progress: Progress = silent,
     **thresholds: float,
-) -> Run:
+) -> Run | Ranking:
     """Run two models on the same inputs, and name each module of the candidate that computes something else.
 
     `reference` and its inputs are as for `trace`. `candidate` is such a model too, or a quantised checkpoint. It runs
@@ -57,19 +63,55 @@ def diff(
     runs with its own tokenizer, chat template, processor and pooling.
     Either side may be an .onnx file. `thresholds` are those that `trace` takes.
 
+    A GGUF file runs by its own settings: in torch, or with the `runtime` "llama.cpp" in the real thing. A list of
+    candidates gives a Ranking, and the reference runs once for all of them.
+
         run = diff(model, port, torch.randn(8, 16))
         print(run.verdict, run.details["first_divergence"])
     """
-    candidate_format = check_diff_options(candidate is not None, itself, format)
+    candidate_format = check_diff_options(candidate is not None, itself, format, runtime)
     renames = parse_map(map)
     limits = with_changes(Thresholds(), thresholds)
     input_options = InputOptions(inputs, data=data, input_size=input_size)
     model = open_model(ModelSource.of(reference), input_options, OutputOptions(output_kind), DIFF_RUN_OPTIONS, progress)
-    other = None if candidate is None else open_candidate(ModelSource.of(candidate), model, progress)
-    return diff_pair(pair_up(model, other, itself, candidate_format), renames, limits, progress)
+    options = DiffOptions(candidate_format, renames, limits, runtime)
+    if candidate is None:
+        return diff_pair(pair_up(model, None, itself, candidate_format), renames, limits, progress)
+    if isinstance(candidate, list | tuple):
+        return diff_several(model, [ModelSource.of(each) for each in candidate], options, progress)
+    return diff_one(model, options, ModelSource.of(candidate), None, progress)
 
 
-def diff_pair(pair: ModelPair, renames: Mapping[str, str], thresholds: Thresholds, progress: Progress) -> Run:
+def diff_several(
+    model: LoadedModel, candidates: Sequence[ModelSource], options: DiffOptions, progress: Progress
+) -> Ranking:
+    if not candidates:
+        raise NumstabError("The list of candidates is empty.")
+    return rank(model, candidates, partial(diff_one, model, options), progress)
+
+
+def diff_one(
+    model: LoadedModel,
+    options: DiffOptions,
+    source: ModelSource,
+    reference_run: RememberedRun | None,
+    progress: Progress,
+) -> Run:
+    """Open a candidate, and judge it against the model. `reference_run` is given if it is one of several."""
+    candidate = open_candidate(source, model, progress, options.runtime)
+    if options.runtime and not candidate.is_gguf and reference_run is None:
+        raise NumstabError(f"{options.runtime} runs GGUF files, and {candidate.label} is not one.")
+    pair = pair_up(model, candidate, None, options.format)
+    return diff_pair(pair, options.renames, options.thresholds, progress, reference_run)
+
+
+def diff_pair(
+    pair: ModelPair,
+    renames: Mapping[str, str],
+    thresholds: Thresholds,
+    progress: Progress,
+    reference_run: RememberedRun | None = None,
+) -> Run:
     """Judge the candidate against the reference, and then look for the modules or nodes in which the two part."""
     model = pair.model
 
@@ -80,7 +122,13 @@ def diff_pair(pair: ModelPair, renames: Mapping[str, str], thresholds: Threshold
     with isolated(CPU), _without_library_warnings(pair):
         candidates = [pair.running_candidate()]
         (evaluation,) = evaluate(
-            pair.reference, candidates, model.task, model.batches, after_batch=report, align=pair.own_files.align
+            pair.reference,
+            candidates,
+            model.task,
+            model.batches,
+            after_batch=report,
+            align=pair.own_files.align,
+            reference_run=reference_run,
         )
         stage = stage_progress(progress, 0.4, 0.6, "Checking the range of the candidate's values")
         unread = (*model.unread, *pair.candidate.unread, *pair.own_files.comparison.unread)
@@ -123,4 +171,7 @@ def _explain(
     if isinstance(pair.reference, TorchModel) and isinstance(pair.candidate.executable, TorchModel):
         progress(0.6, "Giving each module the reference's input")
         return compare_modules(model, pair, judgement, worst, renames)
-    return Explanation(evidence=("Only the outputs were compared.",), compared_every_part=False)
+    how = pair.candidate.executable.describe_run(pair.precision)
+    return Explanation(
+        evidence=(f"The candidate ran {how}. Only the outputs were compared.",), compared_every_part=False
+    )

@@ -1,7 +1,12 @@
 """Checks the options of a diff. Nothing here loads torch."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from numstab_core.backends.llama_cpp.library import RUNTIME, required_library
 from numstab_core.base.errors import NumstabError
 from numstab_core.numerics.formats import MODEL_FORMATS, Format, parse_format
+from numstab_core.results.verdicts import Thresholds
 
 # The execution modes in which a model can be compared with itself, and what the candidate is then called.
 SELF_COMPARISONS = {
@@ -11,6 +16,16 @@ SELF_COMPARISONS = {
 }
 
 
+@dataclass(frozen=True)
+class DiffOptions:
+    """How each candidate is run and judged."""
+
+    format: Format | None
+    renames: Mapping[str, str]
+    thresholds: Thresholds
+    runtime: str | None = None
+
+
 def _canonical_name(format: str) -> str:
     try:
         return parse_format(format).name
@@ -18,10 +33,18 @@ def _canonical_name(format: str) -> str:
         return format
 
 
-def check_diff_options(has_candidate: bool, itself: str | None, format: str | None) -> Format | None:
+def check_diff_options(
+    has_candidate: bool, itself: str | None, format: str | None, runtime: str | None = None
+) -> Format | None:
     """Check a diff's options before anything is loaded, and return the format to run the candidate in, if any."""
     if itself not in (None, *SELF_COMPARISONS):
         raise NumstabError(f"itself must be one of {', '.join(SELF_COMPARISONS)}, not {itself!r}.")
+    if runtime:
+        if runtime != RUNTIME:
+            raise NumstabError(f"runtime must be {RUNTIME}, not {runtime!r}.")
+        if format or not has_candidate:
+            raise NumstabError(f"{RUNTIME} runs a GGUF file in its own types. Give such a candidate, and no format.")
+        required_library()
     if has_candidate and itself:
         raise NumstabError("Give either a candidate, or a way to run the model against itself, not both.")
     if not (has_candidate or itself or format):

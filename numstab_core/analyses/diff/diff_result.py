@@ -67,6 +67,7 @@ def diff_result(model: LoadedModel, pair: ModelPair, judgement: Judgement, expla
         unmatched=list(explanation.unmatched),
         output=OutputScore.of(outcome),
         sampler_gap=explanation.sampler_gap,
+        candidate_bytes=pair.candidate.size,
         made_up=model.has_made_up_inputs,
         checks=list(held_against(judgement.checks, [*own_findings, *unknown_findings(explanation.unread)])),
     )

@@ -28,7 +28,7 @@ from numstab_core.backends.torch.structure import repeated_blocks
 from numstab_core.base.phrases import listed
 from numstab_core.engine.module_names import lineage
 from numstab_core.models.tasks.picking import real_tensors_in, token_mask
-from numstab_core.numerics.scaled.targets import ScaledFormat
+from numstab_core.numerics.scaled.targets import Target
 from numstab_core.results.wording import module_text
 from numstab_core.rules.ports import FLOOR_DB, NOISIEST_FLOOR_DB, OTHER_FUNCTION_MARGIN_DB
 from numstab_core.tensors.comparing.matching import check_renames, mapped_names
@@ -100,7 +100,7 @@ class ModuleIsolation:
         reference: HookedModel,
         candidate: HookedModel,
         renames: Mapping[str, str],
-        formats: Mapping[str, ScaledFormat],
+        formats: Mapping[str, Target],
     ) -> None:
         """Run both sides and pair their modules. `formats` are those of the candidate's quantised weights."""
         self._mask = token_mask(reference.batch)

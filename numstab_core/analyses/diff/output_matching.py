@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from numstab_core.backends.torch.tree import tensors_in
+from numstab_core.base.errors import NumstabError
 from numstab_core.engine.evaluate import Aligned
 from numstab_core.models.tasks.picking import NamedTensors, real_tensors_in
 
@@ -28,6 +29,14 @@ def align_outputs(reference: Any, candidate: Any) -> Aligned:
         candidate={name: pair[1] for name, pair in pairs.items()},
         missing=missing,
     )
+
+
+def align_vocabularies(reference: Any, candidate: Any) -> Aligned:
+    """Pair the logits of a model and of its GGUF file, which may lack the rows that only pad the vocabulary."""
+    if "logits" not in reference:
+        raise NumstabError("A GGUF file gives logits, and the reference gives none. Give the model with its head.")
+    logits = candidate["logits"]
+    return Aligned({"logits": reference["logits"][..., : logits.shape[-1]]}, {"logits": logits})
 
 
 def _paired_numbers(expected: NamedTensors, given: NamedTensors) -> _Pairs:

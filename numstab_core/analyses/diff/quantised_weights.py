@@ -17,7 +17,7 @@ from numstab_core.engine.module_names import inside, lineage
 from numstab_core.engine.ops.op_records import OpKey
 from numstab_core.models.tasks.task import Task
 from numstab_core.numerics.scaled.grid import rounded_matrix
-from numstab_core.numerics.scaled.targets import ScaledFormat
+from numstab_core.numerics.scaled.targets import Target
 
 _MOST_ERROR = 10.0  # times the energy of nearest rounding's. Error feedback and clipping move weights further.
 _SAMPLED_ROWS = 64  # of a matrix, which are rounded to learn that energy
@@ -33,7 +33,7 @@ class ExplainedWeights:
 
 
 def explained_by_quantisation(
-    reference: nn.Module, candidate: nn.Module, partners: Mapping[str, str], formats: Mapping[str, ScaledFormat]
+    reference: nn.Module, candidate: nn.Module, partners: Mapping[str, str], formats: Mapping[str, Target]
 ) -> ExplainedWeights:
     """Finds the candidate's weights that are no further from the reference's than their format explains.
 
@@ -65,7 +65,7 @@ def explained_by_quantisation(
     return ExplainedWeights(weights=frozenset(explained), folded=frozenset(folded))
 
 
-def _is_near(expected: Tensor, actual: Tensor, format: ScaledFormat) -> bool:
+def _is_near(expected: Tensor, actual: Tensor, format: Target) -> bool:
     """Whether a matrix's error is one that quantising it to the format could have made."""
     matrix = expected.detach()[0] if expected.dim() == 3 else expected.detach()
     rows = in_memory(matrix[:: math.ceil(len(matrix) / _SAMPLED_ROWS)]).flatten(1)
@@ -76,7 +76,7 @@ def _is_near(expected: Tensor, actual: Tensor, format: ScaledFormat) -> bool:
     return error / expected.numel() <= _MOST_ERROR * usual_error + (_BF16_STEP * float(rows.std())) ** 2
 
 
-def _is_near_once_rescaled(expected: Tensor, actual: Tensor, format: ScaledFormat) -> bool:
+def _is_near_once_rescaled(expected: Tensor, actual: Tensor, format: Target) -> bool:
     """Whether a matrix is near the reference's once each column and row of that has been given its best factor."""
     x = in_memory(expected.detach(), copy=True)
     y = in_memory(actual.detach())

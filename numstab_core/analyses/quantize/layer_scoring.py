@@ -1,6 +1,7 @@
 """Estimates what each format would do to the output in one layer, and rounds that layer. See docs/quantising.md."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from numstab_core.backends.torch.error_feedback import (
     output_moments,
     rounded_with_feedback,
 )
-from numstab_core.backends.torch.interception.sampling import LayerSample, LayerSamples
+from numstab_core.backends.torch.interception.sampling import LayerSample, LayerSamples, VocabularySample
 from numstab_core.backends.torch.precision.operand_rounding import matrix_of, rounded_activations, store_rounded
 from numstab_core.engine.precision import LayerFormats, Operand
 from numstab_core.engine.quantised_layers import Layer
@@ -26,6 +27,7 @@ _TOKENS_AT_ONCE = 256
 # The share of the harm that is left once the feedback between rows has followed that between columns. It is the same
 # for all layers, since an estimate for each follows the data's domain, and chooses mixes that do worse on others.
 _LEFT_BY_ROWS = 0.85
+_DRAWN_ROWS = 1024
 _CHECKED = 0.25  # of a sample, on which feedback that was fitted to the rest is tried
 
 
@@ -37,6 +39,8 @@ def harms_of(
     for _, matrix, sample in _matrices(layer, weight, samples):
         if sample is None:
             continue
+        if isinstance(sample, VocabularySample):
+            return _harms_by_vocabulary(matrix, sample, choices, with_feedback)
         sensitivity = _sensitivity(sample)
         energies = input_moments(sample).energies if with_feedback else None
         share_left = _left_by_feedback(sample) if with_feedback else 1.0
@@ -52,22 +56,49 @@ def harms_of(
     return harms
 
 
+def _harms_by_vocabulary(
+    matrix: Tensor, sample: VocabularySample, choices: Mapping[str, LayerFormats], with_feedback: bool
+) -> dict[str, float]:
+    """`harms_of` for an embedding or a head, from rows that are drawn as often as they matter."""
+    steps = (torch.arange(_DRAWN_ROWS) + 0.5) / _DRAWN_ROWS
+    rows = matrix[torch.searchsorted(sample.row_shares.cumsum(0), steps).clamp(max=len(matrix) - 1)]
+    directions = sample.directions
+    column_harms = directions.square().sum(0)
+    energies = None
+    fitted_tokens = round(len(directions) * (1 - _CHECKED))
+    if with_feedback and fitted_tokens >= FEWEST_TOKENS:
+        fitted, unseen = replace(sample, directions=directions[:fitted_tokens]), directions[fitted_tokens:]
+        left_over = ErrorFeedback.of(input_moments(fitted)).left_over(unseen)
+        column_harms *= (left_over.square().sum() / unseen.square().sum()).nan_to_num(1)
+        energies = input_moments(sample).energies
+
+    def harm_in(operand: Operand | None) -> float:
+        assert operand
+        errors = torch.from_numpy(_grid(rows, operand, energies).rounded(rows.numpy())).sub_(rows)
+        return float(errors.square().mean(0) @ column_harms)
+
+    return {name: harm_in(formats.weights) for name, formats in choices.items()}
+
+
 def round_with_feedback(layer: Layer, weight: Tensor, samples: LayerSamples, formats: LayerFormats) -> None:
     """Round a layer with error feedback, and store the result in the place that `formats` names."""
     assert formats.weights
     assert formats.rounded_in
     for index, matrix, sample in _matrices(layer, weight, samples):
-        if sample is None or len(sample.inputs) < FEWEST_TOKENS:
+        inputs = input_moments(sample) if sample else None
+        if inputs is None or len(inputs.rows) < FEWEST_TOKENS:
             grid = _grid(matrix, formats.weights, None)
             rounded = torch.from_numpy(grid.rounded(matrix.numpy()))
         else:
-            inputs = input_moments(sample)
+            outputs = output_moments(sample) if isinstance(sample, LayerSample) else None
             grid = _grid(matrix, formats.weights, inputs.energies)
-            rounded = rounded_with_feedback(matrix, grid, inputs, output_moments(sample))
+            rounded = rounded_with_feedback(matrix, grid, inputs, outputs)
         store_rounded(formats.rounded_in, index, grid, rounded)
 
 
-def _matrices(layer: Layer, weight: Tensor, samples: LayerSamples) -> Iterator[tuple[int, Tensor, LayerSample | None]]:
+def _matrices(
+    layer: Layer, weight: Tensor, samples: LayerSamples
+) -> Iterator[tuple[int, Tensor, LayerSample | VocabularySample | None]]:
     for index in range(layer.matrices[0]):
         yield index, matrix_of(weight, layer.form, index).float().contiguous(), samples.of(layer.weight, index)
 

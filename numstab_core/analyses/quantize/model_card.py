@@ -4,9 +4,8 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from numstab_core.analyses.quantize.quantisation import Quantisation
+from numstab_core.analyses.quantize.quantisation import Quantisation, size_sentence
 from numstab_core.analyses.quantize.quantize_options import Budget, QuantizeSettings
-from numstab_core.base.phrases import size_text
 from numstab_core.engine.schemes import activations_name
 from numstab_core.results.wording import decibels_text
 
@@ -23,7 +22,7 @@ def write_card(
     score = result.held_out
     layer_counts = Counter(result.formats.values()).most_common()
     rows = {
-        "Weights": f"{size_text(result.bytes)}, at {result.bits:.2f} bits for each quantised weight",
+        "Weights": size_sentence(result),
         "Layers": ", ".join(f"{count:,} in {name}" for name, count in layer_counts),
         "Activations": _activations_text(settings) or dtype,
         "Rounding": "with error feedback (GPTQ)" if settings.rounding == "gptq" else "to nearest",

@@ -12,14 +12,16 @@ from numstab_core.results.showing.export import strict_json
 from numstab_core.results.vocabulary import Status
 from numstab_core.results.wording import sqnr_text
 
+_NEARLY_ALL = 0.99  # of the weights
+
 
 @dataclass(frozen=True, repr=False)
 class Quantisation:
-    """A folder that was written, loaded again with from_pretrained, and measured."""
+    """A folder or a GGUF file that was written, loaded again, and measured."""
 
     destination: str
     bytes: int  # of its files of weights
-    bits: float  # for each weight of the layers in `formats`, scales included
+    bits: float  # for each weight of the layers that could be quantised, scales included
     formats: dict[str, str]  # by module
     held_out: OutputFigures  # on inputs that neither scoring nor rounding saw
     met: bool  # the budget
@@ -27,6 +29,10 @@ class Quantisation:
     estimate: float  # before any measurement: the KL, or without logits, the error's energy over the output's
     notes: tuple[str, ...]
     checks: tuple[Check, ...] = ()  # that the verdict rests on
+    stored_bytes: int = 0  # of the model as it was
+    overall_bits: float = 0.0  # for each of the model's weights, quantised or not
+    quantised_share: float = 0.0  # of those weights
+    runtime: str = "transformers"  # in which it was measured
 
     @property
     def harm(self) -> float:
@@ -38,7 +44,7 @@ class Quantisation:
 
     def text(self, verbose: bool = False) -> str:
         """What was written and measured, as the command prints it. `verbose` adds the notes and each check."""
-        text = [f"Wrote {Path(self.destination).name}, and loaded it again. {headline(self)}"]
+        text = [f"Wrote {Path(self.destination).name}, and {how_it_ran(self.runtime)}. {headline(self)}"]
         if self.held_out.shortfall:
             text.append(f"Cause: {self.held_out.shortfall}")
         text += lines.table_lines([("format", "layers"), *Counter(self.formats.values()).most_common()])
@@ -59,9 +65,25 @@ def figures_text(score: OutputFigures) -> str:
     return f"a KL of {score.kl:.3g}, and the same first choice {score.top1:.1%} of the time"
 
 
+def how_it_ran(runtime: str) -> str:
+    """What was done to measure a written model, as the second half of a sentence."""
+    if runtime == "torch":
+        return "read it back into torch, since llama.cpp was not found"
+    return f"ran it in {runtime}"
+
+
+def size_sentence(result: Quantisation) -> str:
+    """The size of the whole first, since a few quantised layers say little about it."""
+    size = f"It takes {size_text(result.bytes)}"
+    if not result.overall_bits:  # it was kept by a release that did not count them
+        return f"{size}, at {result.bits:.2f} bits per quantised weight."
+    sentence = f"{size}, from {size_text(result.stored_bytes)}, which is {result.overall_bits:.2f} bits per weight."
+    if result.quantised_share < _NEARLY_ALL:
+        sentence += f" {result.quantised_share:.0%} of the weights are quantised, at {result.bits:.2f} bits."
+    return sentence
+
+
 def headline(result: Quantisation) -> str:
     missed = "" if result.met else " It misses its budget."
-    return (
-        f"It takes {size_text(result.bytes)}, at {result.bits:.2f} bits per quantised weight. On held-out inputs "
-        f"it has {figures_text(result.held_out)}, which is {result.verdict}.{missed}"
-    )
+    figures = f"On held-out inputs it has {figures_text(result.held_out)}, which is {result.verdict}."
+    return f"{size_sentence(result)} {figures}{missed}"

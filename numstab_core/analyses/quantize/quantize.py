@@ -1,6 +1,5 @@
-"""Finds the best mix for a budget, writes it, and holds the folder to what was measured. See docs/quantising.md."""
+"""Finds the best mix for a budget, writes it, and holds the result to what was measured. See docs/quantising.md."""
 
-import math
 import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -9,10 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from numstab_core.analyses.defaults import USUAL_FORMATS
+from numstab_core.analyses.quantize.agreement import check_agrees
 from numstab_core.analyses.quantize.measured_search import MeasuredMix, MeasuredSearch
 from numstab_core.analyses.quantize.model_card import write_card
-from numstab_core.analyses.quantize.quantisation import Quantisation, figures_text
+from numstab_core.analyses.quantize.quantisation import Quantisation
 from numstab_core.analyses.quantize.quantize_options import (
     Budget,
     QuantizeSettings,
@@ -33,6 +32,7 @@ from numstab_core.engine.judge import judge
 from numstab_core.engine.judgement import Judgement
 from numstab_core.exporters.compressed_tensors.writable_formats import check_libraries
 from numstab_core.exporters.exporter import evaluate_written
+from numstab_core.exporters.gguf import planning
 from numstab_core.files.sources.onnx_files import is_graph
 from numstab_core.files.writers import destination as output
 from numstab_core.files.writers.carrying import Notes
@@ -42,7 +42,6 @@ from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.models.sources.model_source import ModelSource
 from numstab_core.models.sources.open_model import open_model
 from numstab_core.models.tasks.registry import OutputOptions
-from numstab_core.results.outcome import Outcome
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.rules.outputs import main_figures, shortfalls, too_little_data
 
@@ -50,14 +49,12 @@ QUANTIZE_RUN_OPTIONS = RunOptions(candidates=0)
 # The long built-in text repeats the others, so holding it out would prove nothing.
 QUANTIZE_INPUTS = InputOptions(apart=True, with_long_text=False)
 _AIMS = (0.98, 0.85, 0.6)  # shares of a KL budget. The next is taken if the loaded folder misses what the mix met.
-_AGREES = 1.5  # a folder's harm is within this factor of the mix's. Rounding in 16 bits alone moves it by a tenth.
-_UNSEEN_HARM = 1e-6
 
 
 def quantize(
     model: Any,
     destination: str | os.PathLike[str],
-    formats: str | Sequence[str] = USUAL_FORMATS,
+    formats: str | Sequence[str] | None = None,
     *,
     bits: float | None = None,
     size: float | str | None = None,
@@ -65,6 +62,7 @@ def quantize(
     activations: str | None = None,
     rounding: str = "gptq",
     keep: str | Sequence[str] = (),
+    template: DataPath | None = None,
     inputs: Any = None,
     data: DataPath | Sequence[DataPath] | None = None,
     input_size: int | None = None,
@@ -72,25 +70,29 @@ def quantize(
     progress: Progress = silent,
     **thresholds: float,
 ) -> Quantisation:
-    """Write the best mix of `formats` for one budget to a new folder, which from_pretrained loads.
+    """Write the best mix of `formats` for one budget: as a new folder for from_pretrained, or as a .gguf for llama.cpp.
 
     `model` is a Hugging Face id, folder or model. `inputs` are texts or batches, and `data` a file or a folder of them.
     The budget is `bits` for each quantised weight, a `size` such as "4GB", or `max_kl` on held-out inputs. One format
     needs none. `activations`, `keep` and the `thresholds` for the verdict are as for `trace`.
 
+    A GGUF's `size` may be a name such as "Q4_K_M". For a kind of model that numstab cannot lay out itself, `template`
+    is any GGUF of the same model.
+
         result = quantize("my-model", "my-model-4bit", "int4:group64,int8:channel", bits=5, data="prompts.txt")
         print(result.held_out.kl, result.met)
 
-    Raises NumstabError, and writes nothing, if no mix fits the size, or the folder computes something else.
+    Raises NumstabError, and writes nothing, if no mix fits the size, or the written model computes something else.
     """
-    settings = parse_quantize_settings(formats, activations, rounding, patterns_in(keep))
+    as_gguf = output.is_gguf(Path(destination))
+    settings = parse_quantize_settings(formats, activations, rounding, patterns_in(keep), as_gguf)
     budget = parse_budget(bits, size, max_kl, settings)
     limits = with_changes(Thresholds(), thresholds)
     input_options = replace(QUANTIZE_INPUTS, text=inputs, data=data, input_size=input_size)
     loaded, path = open_for_quantizing(
-        ModelSource.of(model), destination, input_options, OutputOptions(output_kind), progress
+        ModelSource.of(model), destination, input_options, OutputOptions(output_kind), progress, template
     )
-    return quantize_loaded(loaded, settings, budget, limits, path, progress)
+    return quantize_loaded(loaded, settings, budget, limits, path, progress, template=template)
 
 
 def open_for_quantizing(
@@ -99,13 +101,19 @@ def open_for_quantizing(
     inputs: InputOptions,
     outputs: OutputOptions,
     progress: Progress,
+    template: DataPath | None = None,
 ) -> tuple[LoadedModel, Path]:
-    """Check that a folder can be written at the destination, and only then load the model."""
+    """Check that the model can be written at the destination, and only then load it."""
     path = output.absolute_destination(destination)
     if output.is_one_file(path) or is_graph(path):
-        raise NumstabError(f"A quantised model is a folder, with its config. {path.name} is the name of a file.")
+        raise NumstabError(f"A quantised model is a folder or a .gguf file, and {path.name} is the name of neither.")
     output.check_free(path)
-    check_libraries()
+    if output.is_gguf(path):
+        planning.check_before_loading(source, template, progress)
+    elif template:
+        raise NumstabError("A template is for writing GGUF. End the destination's name in .gguf.")
+    else:
+        check_libraries()
     return open_model(source, inputs, outputs, QUANTIZE_RUN_OPTIONS, progress), path
 
 
@@ -124,15 +132,17 @@ def quantize_loaded(
     progress: Progress,
     scores: LayerScores | None = None,
     announce: Callable[[str], None] = lambda note: None,
+    template: DataPath | None = None,
 ) -> Quantisation:
     """`quantize` for a model that is open.
 
     `scores` are from `score_layers` on the same inputs, if that was run. `announce` is told, before the work, what must
     stay unquantised.
     """
-    with output.draft_for(destination) as draft, _quantizer_for(model, settings, draft.parent) as quantizer:
-        (scores or quantizer.sizes()).check_reachable(settings.formats, budget)
-        for note in quantizer.notes:
+    with output.draft_for(destination) as draft, _quantizer_for(model, settings, draft.parent, template) as quantizer:
+        written = draft / destination.name if settings.is_for_gguf else draft
+        (scores or quantizer.sizes).check_reachable(settings.formats, budget)
+        for note in quantizer.sizes.notes:
             announce(note)
         if scores is None:
             scores = quantizer.scores(stage_progress(progress, 0, 0.5))
@@ -145,74 +155,66 @@ def quantize_loaded(
         for aim in _AIMS:
             chosen = search.for_kl(aim * budget.max_kl) if budget.max_kl else search.for_size(budget)
             evaluation, stayed_behind = _write_and_evaluate(
-                draft, quantizer, chosen, stage_progress(progress, 0.8, 0.95)
+                written, quantizer, chosen, stage_progress(progress, 0.8, 0.95)
             )
             if not budget.max_kl or harm_of(evaluation.outcome()) <= budget.max_kl or chosen.harm > aim * budget.max_kl:
                 break
         judgement = judge(
             evaluation,
             thresholds,
-            unread=model.unread,
+            unread=(*model.unread, *quantizer.container.unchecked(written)),
             progress=stage_progress(progress, 0.95, 1, "Checking the range of its values"),
         )
-        result = _result(draft, destination, quantizer, scores, chosen, judgement, budget)
-        write_card(draft, model.label, result, settings, budget, scores.dtype)
+        result = _result(written, destination, quantizer, scores, chosen, judgement, scores.in_bytes(budget))
+        if not settings.is_for_gguf:
+            write_card(draft, model.label, result, settings, budget, scores.dtype)
     # The card gets published, so only the result names the files that stayed behind.
     return replace(result, notes=(*result.notes, *note_sentences(stayed_behind)))
 
 
 @contextmanager
-def _quantizer_for(model: LoadedModel, settings: QuantizeSettings, scratch_parent: Path) -> Iterator[Quantizer]:
-    check_libraries()
+def _quantizer_for(
+    model: LoadedModel, settings: QuantizeSettings, scratch_parent: Path, template: DataPath | None = None
+) -> Iterator[Quantizer]:
+    if settings.is_for_gguf:
+        planning.check_libraries()
+    else:
+        check_libraries()
     with isolated(CPU), output.scratch_folder_in(scratch_parent) as scratch:
-        yield Quantizer(model, settings, scratch)
+        yield Quantizer(model, settings, scratch, template)
 
 
 def _write_and_evaluate(
-    draft: Path, quantizer: Quantizer, chosen: MeasuredMix, progress: Progress
+    written: Path, quantizer: Quantizer, chosen: MeasuredMix, progress: Progress
 ) -> tuple[Evaluation, Notes]:
-    """Write a mix, and load and run the folder. Also returns the notes on the files that stayed behind."""
-    # These need the quantize extra.
-    from numstab_core.exporters.compressed_tensors.folder_exporter import CompressedTensorsExporter
-    from numstab_core.exporters.compressed_tensors.folder_loader import NotLoadableError
-
+    """Write a mix, and load and run the result. Also returns the notes on the files that stayed behind."""
     if not chosen.precision.layers:
         raise NumstabError("Nothing was written, since the best mix for this budget leaves every layer as it is.")
     if not chosen.outcome.scored:
         raise NumstabError(f"Nothing was written, since this mix gives {chosen.outcome.status.summary}.")
-    shutil.rmtree(draft)
-    draft.mkdir()
-    exporter = CompressedTensorsExporter(quantizer.layout, quantizer.reference)
-    stayed_behind = exporter.write(chosen.precision, draft, stage_progress(progress, 0, 0.4))
+    if written.is_dir():  # it may hold an earlier try
+        shutil.rmtree(written)
+        written.mkdir()
+    container = quantizer.container
+    stayed_behind = container.exporter.write(chosen.precision, written, stage_progress(progress, 0, 0.4))
     try:
         evaluation = evaluate_written(
-            exporter,
+            container.exporter,
             chosen.precision,
-            draft,
+            written,
             quantizer.reference,
             quantizer.model.task,
             quantizer.data.held_out,
             stage_progress(progress, 0.4, 1),
         )
-    except NotLoadableError as error:
+    except NumstabError as error:
         raise NumstabError(f"Nothing was written, as {error}") from error
-    _check_agrees(evaluation.outcome(), chosen.outcome)
+    check_agrees(evaluation.outcome(), chosen.outcome, container.runtime, container.own_harm)
     return evaluation, stayed_behind
 
 
-def _check_agrees(folder: Outcome, mix: Outcome) -> None:
-    """Raise NumstabError if the loaded folder does worse than the mix that it was written from."""
-    standard_error = math.hypot(folder.errors.get("kl", 0), mix.errors.get("kl", 0))
-    if not harm_of(folder) <= _AGREES * harm_of(mix) + 3 * standard_error + _UNSEEN_HARM:
-        loaded, expected = (figures_text(main_figures(outcome, Thresholds())) for outcome in (folder, mix))
-        raise NumstabError(
-            "Nothing was written, since transformers computes something else with this model quantised: it has "
-            f"{loaded}, where the mix has {expected}."
-        )
-
-
 def _result(
-    draft: Path,
+    written: Path,
     destination: Path,
     quantizer: Quantizer,
     scores: LayerScores,
@@ -220,10 +222,8 @@ def _result(
     judgement: Judgement,
     budget: Budget,
 ) -> Quantisation:
-    from numstab_core.exporters.compressed_tensors.folder_writer import weight_bytes  # it needs the quantize extra
-
     outcome = judgement.output.outcome
-    size = weight_bytes(draft)
+    size = quantizer.container.bytes_written(written)
     if budget.max_kl:
         met = harm_of(outcome) <= budget.max_kl
     elif budget.size:
@@ -232,10 +232,13 @@ def _result(
         met = chosen.mix.met or not budget.bits
 
     formats = {}
-    for layers in quantizer.groups.values():
-        for layer in layers:
-            quantised = chosen.precision.layers.get(layer.weight)
-            formats[layer.name] = quantised.weights.format if quantised and quantised.weights else scores.dtype
+    wide = scores.stored_dtype if quantizer.settings.is_for_gguf else scores.dtype
+    layers = [layer for group in quantizer.groups.values() for layer in group]
+    for layer in layers:
+        quantised = chosen.precision.layers.get(layer.weight)
+        formats[layer.name] = quantised.weights.format if quantised and quantised.weights else wide
+    all_weights = quantizer.sizes.all_weights
+    in_fewer_bits = [layer for layer in layers if layer.weight in chosen.precision.layers]
 
     notes = shortfalls(judgement.output)
     notes += [finding.message for finding in judgement.objections]
@@ -254,4 +257,8 @@ def _result(
         estimate=chosen.mix.error,
         notes=tuple(notes),
         checks=judgement.checks,
+        stored_bytes=scores.stored_bytes,
+        overall_bits=8 * size / all_weights,
+        quantised_share=sum(layer.size for layer in in_fewer_bits) / all_weights,
+        runtime=quantizer.container.runtime,
     )

@@ -1,8 +1,8 @@
-"""One model on its way to a quantised folder: its layers, their scores, and any mix of them rounded and measured."""
+"""One model on its way to being quantised: its layers, their scores, and any mix of them rounded and measured."""
 
 import shutil
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,13 +11,13 @@ from typing import Any
 from torch import Tensor
 
 from numstab_core.analyses.quantize.calibration_data import MOST_CALIBRATED, calibration_data
+from numstab_core.analyses.quantize.containers.container import Container
 from numstab_core.analyses.quantize.layer_scoring import harms_of, round_with_feedback
 from numstab_core.analyses.quantize.own_text import own_text
 from numstab_core.analyses.quantize.quantize_options import QuantizeSettings
 from numstab_core.analyses.quantize.scores import LayerGroup, LayerScores
-from numstab_core.analyses.quantize.writable_groups import writable_groups
 from numstab_core.analyses.trace.calibration import fused_ranges, run_calibration
-from numstab_core.backends.torch.interception.sampling import BYTES_OF_A_VALUE, LayerSamples, ProductKeeper
+from numstab_core.backends.torch.interception.sampling import LayerSamples, ProductKeeper, sampled_bytes
 from numstab_core.backends.torch.memory import give_back_memory
 from numstab_core.backends.torch.precision.hugging_face import is_pretrained
 from numstab_core.backends.torch.workload import Batch
@@ -26,51 +26,41 @@ from numstab_core.base.phrases import counted
 from numstab_core.base.progress import Progress, stage_progress
 from numstab_core.engine.evaluate import measure
 from numstab_core.engine.executable import Outputs
-from numstab_core.engine.precision import IN_FP32, LayerFormats, Precision, expand_recipe
-from numstab_core.engine.quantised_layers import Calibration, Layer, LayerKind, formats_of
+from numstab_core.engine.precision import IN_FP32, LayerFormats, Precision
+from numstab_core.engine.quantised_layers import Calibration, Layer, with_ties
 from numstab_core.engine.schemes import is_calibrated
-from numstab_core.exporters.compressed_tensors.checkpoint_layout import (
-    CheckpointLayout,
-    loadable_format_for,
-    packed_bytes,
-)
-from numstab_core.models.sources.loaded_model import LoadedModel, StoredModel
-from numstab_core.models.sources.stored_weights import main_format
-from numstab_core.numerics.formats import FORMATS, FP32
+from numstab_core.models.inputs.prompt import DataPath
+from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.results.outcome import Outcome
-from numstab_core.results.vocabulary import Recipe
 from numstab_core.tensors.converting.format_patterns import KEEP
-
-_BF16 = FORMATS["bf16"]
 
 
 class Quantizer:
-    """Scores one model's layers, and rounds and measures any mix of them. `quantize` and the Quantise page use it.
+    """Scores one model's layers, and rounds and measures any mix of them. `quantize` and Trade-offs use it.
 
-    Making one runs nothing, and raises NumstabError if no folder could come of it. `scratch` is an empty folder.
+    Making one runs nothing, and raises NumstabError if nothing could be written. `scratch` is an empty folder, and
+    `template` a GGUF file of the same model.
     """
 
-    def __init__(self, model: LoadedModel, settings: QuantizeSettings, scratch: Path) -> None:
+    def __init__(
+        self, model: LoadedModel, settings: QuantizeSettings, scratch: Path, template: DataPath | None = None
+    ) -> None:
         if not is_pretrained(model.module):
             raise NumstabError(
                 f"{model.label} is not a Hugging Face model, so nothing could load it quantised. Use `trace` instead."
             )
-        if getattr(model.module, "peft_config", None):
-            raise NumstabError(f"{model.label} has an adapter. Merge it into its base, and quantise the result.")
+        model.check_has_no_adapter()
         model.check_whole()
         self.model = model
         self.settings = settings
         self.reference = model.torch_model
         self._scratch = scratch
 
-        origin = model.origin or StoredModel(None, main_format(model.module.parameters()))
-        dtype = _BF16 if settings.needs_bf16 else origin.dtype
-        self.layout = CheckpointLayout(model.module, origin, dtype, tuple(settings.schemes.values()))
-        self._scale_type = _BF16 if dtype is FP32 else dtype
-        self._arithmetic = IN_FP32 if dtype is FP32 else expand_recipe(Recipe.LOAD, dtype.name)
-        self.groups, self.notes = writable_groups(self.layout, settings, model.label)
+        self.container = _container_for(model, settings, template)
+        self.groups = self.container.groups
+        self.sizes = self.container.sizes()
         self.data = calibration_data(model.batches, self._most_tokens())
-        self._samples = LayerSamples(scratch, [layer.weight for layer in self._all_layers()])
+        self._samples = LayerSamples(scratch, self._all_layers(), self.container.ties)
         self._own_text: list[Batch] = []
         self._rounded: dict[tuple[Layer, str], LayerFormats] = {}
 
@@ -79,31 +69,9 @@ class Quantizer:
 
     def _most_tokens(self) -> int:
         """How many tokens to calibrate on, so that their samples take at most half of the free disk."""
-        bytes_for_a_token = BYTES_OF_A_VALUE * sum(sum(layer.matrices[1:]) for layer in self._all_layers())
+        bytes_for_a_token = sum(map(sampled_bytes, self._all_layers()))
         fitting = shutil.disk_usage(self._scratch).free // (2 * bytes_for_a_token)
         return max(min(fitting, MOST_CALIBRATED), 1)
-
-    def sizes(self) -> LayerScores:
-        """Each group's size in each format. These scores have no harms yet, and take no run."""
-        layout = self.layout
-        return LayerScores(
-            settings=self.settings,
-            groups={name: self._sized_group(layers) for name, layers in self.groups.items()},
-            other_bytes=layout.other_bytes(self._all_layers()),
-            stored_bytes=replace(layout, dtype=layout.origin.dtype).other_bytes([]),
-            dtype=layout.dtype.name,
-            stored_dtype=layout.origin.dtype.name,
-            notes=tuple(self.notes),
-        )
-
-    def _sized_group(self, layers: list[Layer]) -> LayerGroup:
-        weights = {layer: self.layout.model.get_parameter(layer.weight) for layer in layers}
-        sizes = {KEEP: sum(layer.size * self.layout.type_of(weight).itemsize for layer, weight in weights.items())}
-        for name, scheme in self.settings.schemes.items():
-            format = loadable_format_for(layers, scheme.weights)
-            if format:
-                sizes[name] = sum(packed_bytes(layer, format, self._scale_type) for layer in layers)
-        return LayerGroup(weights=sum(layer.size for layer in layers), sizes=sizes, harms={})
 
     def sample(self, progress: Progress) -> None:
         """Keep each layer's inputs and gradients, from one backward pass for each batch. It is done only once."""
@@ -136,7 +104,7 @@ class Quantizer:
     def scores(self, progress: Progress) -> LayerScores:
         """Each group's size and estimated harm in each format."""
         self.sample(stage_progress(progress, 0, 0.5))
-        sized = self.sizes()
+        sized = self.sizes
         groups = {}
         idle = []
         for index, (name, group) in enumerate(sized.groups.items()):
@@ -147,14 +115,17 @@ class Quantizer:
                 groups[name] = replace(group, sizes={KEEP: group.sizes[KEEP]})
                 idle.append(name)
 
+        if not any(group.takes_a_format for group in groups.values()):
+            raise NumstabError(f"The inputs reach none of the layers of {self.model.label} that can be quantised.")
         progress(0.95, f"Running the model as it is, in {sized.dtype}")
-        floor = self.measure(self._arithmetic)
+        is_exact = self.container.arithmetic == IN_FP32  # then one batch shows as much as all
+        floor = self.measure(self.container.arithmetic, self.data.held_out[: 1 if is_exact else None])
         if not floor.scored:
             raise NumstabError(
                 f"{self.model.label} gives {floor.status.summary} in {sized.dtype}, before any layer is quantised. "
                 "`numstab trace` finds the cause."
             )
-        notes = [*self.notes, str(self.data), *self.model.notes]
+        notes = [*sized.notes, str(self.data), *self.model.notes]
         if self._own_text:
             notes.append("Scoring and rounding also saw a little text that the model wrote itself.")
         if idle:
@@ -180,19 +151,10 @@ class Quantizer:
             _, calibration = run_calibration(self.reference, self.data.calibration, schemes)
             return calibration
         formats = (scheme.weights for scheme in schemes)
-        return Calibration(weights=fused_ranges(self.reference.wide_module, self.layout.layers, formats))
+        return Calibration(weights=fused_ranges(self.reference.wide_module, self._all_layers(), formats))
 
     def _formats(self, group_name: str, layer: Layer, scheme_name: str) -> LayerFormats:
-        """What a scheme means for one layer of a group, as far as transformers can load it."""
-        scheme = self.settings.schemes[scheme_name]
-        weights = loadable_format_for(self.groups[group_name], scheme.weights)
-        assert weights
-        activations = scheme.activations
-        lacks_a_scale = is_calibrated(activations) and layer.weight not in self._calibration.inputs
-        if lacks_a_scale or layer.part is LayerKind.EXPERTS:  # transformers would not round an expert's inputs
-            activations = None
-        fitted = replace(scheme, weights=weights, activations=activations)
-        return formats_of(layer, fitted, self._calibration, self._scale_type)
+        return self.container.formats_of(group_name, layer, scheme_name, self._calibration)
 
     def rounded(self, mix: Mapping[str, str], progress: Progress) -> Precision:
         """Round the layers as `mix` says, which has a format for each group. A layer is rounded to each format once."""
@@ -206,14 +168,23 @@ class Quantizer:
                 formats = replace(formats, rounded_in=str(self._scratch / f"rounded-{len(self._rounded)}"))
                 round_with_feedback(layer, self._weight(layer), self._samples, formats)
             self._rounded[layer, mix[group_name]] = formats
-        return replace(
-            self._arithmetic, layers={layer.weight: self._rounded[layer, mix[name]] for name, layer in chosen}
-        )
+        layers = {layer.weight: self._rounded[layer, mix[name]] for name, layer in chosen}
+        return replace(self.container.arithmetic, layers=with_ties(layers, self.container.ties))
 
-    def measure(self, precision: Precision) -> Outcome:
-        """The figures on the held-out inputs."""
+    def measure(self, precision: Precision, batches: Sequence[Batch]) -> Outcome:
         give_back_memory()
-        return measure(self.reference, self.reference.under(precision), self.model.task, self.data.held_out)
+        return measure(self.reference, self.reference.under(precision), self.model.task, batches)
+
+
+def _container_for(model: LoadedModel, settings: QuantizeSettings, template: DataPath | None) -> Container:
+    """Each is imported only here, since it needs an extra of its own."""
+    if settings.is_for_gguf:
+        from numstab_core.analyses.quantize.containers.gguf_file import GgufContainer
+
+        return GgufContainer(model, settings, template)
+    from numstab_core.analyses.quantize.containers.folder import FolderContainer
+
+    return FolderContainer(model, settings)
 
 
 def harm_of(outcome: Outcome) -> float:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -21,6 +21,11 @@ class LayerGroup:
     weights: int  # how many they have
     sizes: dict[str, int]  # in bytes, in each format that they can be written in, and under KEEP as they are
     harms: dict[str, float]  # estimated, in each of those formats; empty before they are scored
+    written_as: dict[str, str] = field(default_factory=dict)  # what stands in for each that does not fit their rows
+
+    @property
+    def takes_a_format(self) -> bool:
+        return len(self.sizes) > 1
 
 
 @dataclass(frozen=True)
@@ -39,15 +44,30 @@ class LayerScores:
     floor: float = 0.0  # the harm of computing in `dtype`, measured
     logits: bool = True  # whether harm is KL, or else the error's energy over the output's
     notes: tuple[str, ...] = ()
+    all_weights: int = 0  # of the whole model
+    named_sizes: dict[str, int] = field(default_factory=dict)  # of llama-quantize's files, such as Q4_K_M, in bytes
 
     @property
     def weights(self) -> int:
-        """How many weights the groups have in all."""
-        return sum(group.weights for group in self.groups.values())
+        """How many weights can be quantised."""
+        return sum(group.weights for group in self.groups.values() if group.takes_a_format)
+
+    @property
+    def fixed_bytes(self) -> int:
+        """The size of all that cannot be quantised."""
+        return self.other_bytes + sum(group.sizes[KEEP] for group in self.groups.values() if not group.takes_a_format)
 
     def bits_of(self, size: float) -> float:
-        """The bits for each weight of the groups, in a folder whose weights take `size` bytes."""
-        return 8 * (size - self.other_bytes) / self.weights
+        """The bits for each weight that can be quantised, in files that take `size` bytes."""
+        return 8 * (size - self.fixed_bytes) / self.weights
+
+    def formats_in(self, mix: Mix) -> dict[str, str]:
+        """The format that each group is written in."""
+        return {name: group.written_as.get(mix.formats[name], mix.formats[name]) for name, group in self.groups.items()}
+
+    def in_bytes(self, budget: Budget) -> Budget:
+        """The budget, with the size that it names if it names one."""
+        return replace(budget, size=self.named_sizes[budget.like]) if budget.like else budget
 
     def covers(self, wanted: QuantizeSettings) -> bool:
         """Whether these scores are enough for a search with other settings, so that nothing must be scored again."""
@@ -101,16 +121,16 @@ class LayerScores:
         if budget.max_kl is not None:
             return search.within_error(budget.max_kl)
         if budget.bits is None:
-            return search.within_size(budget.size or 0)  # without a budget, there is one format
-        mix = search.within_size(self.other_bytes + budget.bits * self.weights / 8)
+            return search.within_size(self.in_bytes(budget).size or 0)  # without a budget, there is one format
+        mix = search.within_size(self.fixed_bytes + budget.bits * self.weights / 8)
         return replace(mix, met=round(self.bits_of(mix.bytes), 2) <= budget.bits)  # NVFP4's 4.5 bits are a hair more
 
     def check_reachable(self, formats: Sequence[str], budget: Budget) -> None:
         """Raise NumstabError if no mix is small enough for the budget. It needs no harms, so it can precede scoring."""
         smallest = self.within(self.search(formats), budget)
-        if (budget.bits or budget.size) and not smallest.met:
+        if (budget.bits or budget.size or budget.like) and not smallest.met:
             raise NumstabError(
-                f"No mix of these formats fits {budget}. The smallest has {self.bits_of(smallest.bytes):.2f} bits per "
-                f"weight, and takes {size_text(smallest.bytes)}, of which {size_text(self.other_bytes)} is not "
-                "quantised."
+                f"No mix of these formats fits {budget}. The smallest takes {size_text(smallest.bytes)}, of which "
+                f"{size_text(self.fixed_bytes)} is not quantised, and has {self.bits_of(smallest.bytes):.2f} bits per "
+                "quantised weight."
             )

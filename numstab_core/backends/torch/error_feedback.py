@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from numstab_core.backends.torch.interception.sampling import LayerSample
+from numstab_core.backends.torch.interception.sampling import LayerSample, VocabularySample
 from numstab_core.numerics.scaled.feedback import ColumnRounder
 from numstab_core.numerics.scaled.grid import AnyGrid
 
@@ -15,11 +15,13 @@ FEWEST_TOKENS = 16  # with fewer, a matrix is rounded to nearest
 # Columns and rows are rounded in runs, and the errors of a run reach the later ones in one product.
 _COLUMNS_AT_ONCE = 64
 _RUNS_OF_ROWS = 8
+_ROWS_WITHOUT_FEEDBACK = 2048
 
 # A few thousand tokens give a rough picture of the moments, so it is drawn towards independent channels.
 # Damping is added to each channel's energy, in multiples of the median channel's. The mean is ruled by massive values.
 _INPUT_DAMPING = 1.0
 _OUTPUT_DAMPING = 3.0
+_VOCABULARY_DAMPING = 0.1
 _SHRINKING = 0.15  # of each channel's own energy, where there are as many tokens as channels
 _LEAST_SHRINKING = 0.01  # so that fp32 can factor it
 
@@ -47,8 +49,10 @@ def _importance(sample: LayerSample) -> Tensor:
     return (sizes / sizes.max()).nan_to_num_(1).sqrt_()
 
 
-def input_moments(sample: LayerSample) -> SecondMoments:
-    """The second moments of a matrix's inputs."""
+def input_moments(sample: LayerSample | VocabularySample) -> SecondMoments:
+    """The second moments of a matrix's inputs, or of an embedding's or a head's directions."""
+    if isinstance(sample, VocabularySample):
+        return SecondMoments.of(sample.directions, _VOCABULARY_DAMPING)
     return SecondMoments.of(sample.inputs * _importance(sample), _INPUT_DAMPING)
 
 
@@ -102,14 +106,16 @@ class ErrorFeedback:
         return lines.index_select(0, self.order.argsort())
 
 
-def rounded_with_feedback(matrix: Tensor, grid: AnyGrid, inputs: SecondMoments, outputs: SecondMoments) -> Tensor:
+def rounded_with_feedback(
+    matrix: Tensor, grid: AnyGrid, inputs: SecondMoments, outputs: SecondMoments | None
+) -> Tensor:
     """Rounds a matrix to its grid, so that later columns and rows make up for the errors of earlier ones.
 
-    Columns do so by the moments of the inputs, and rows by those of the outputs' gradients.
+    Columns do so by the moments of the inputs, and rows by those of the outputs' gradients, if they are given.
     """
-    row_feedback, column_feedback = ErrorFeedback.of(outputs), ErrorFeedback.of(inputs)
+    column_feedback = ErrorFeedback.of(inputs)
 
-    def round_rows(rows: Tensor, row_numbers: Tensor, _spread: Tensor) -> None:
+    def round_rows(rows: Tensor, row_numbers: Tensor, _spread: Tensor | None = None) -> None:
         rounder = ColumnRounder(grid, row_numbers.numpy())
 
         def round_columns(columns: Tensor, column_numbers: Tensor, spread: Tensor) -> None:
@@ -117,4 +123,9 @@ def rounded_with_feedback(matrix: Tensor, grid: AnyGrid, inputs: SecondMoments, 
 
         rows.copy_(column_feedback.in_runs(rows.T.contiguous(), _COLUMNS_AT_ONCE, round_columns).T)
 
-    return row_feedback.in_runs(matrix, math.ceil(len(matrix) / _RUNS_OF_ROWS), round_rows)
+    if outputs:
+        return ErrorFeedback.of(outputs).in_runs(matrix, math.ceil(len(matrix) / _RUNS_OF_ROWS), round_rows)
+    rounded = matrix.clone()
+    for row_numbers in torch.arange(len(matrix)).split(_ROWS_WITHOUT_FEEDBACK):
+        round_rows(rounded[row_numbers[0] : row_numbers[-1] + 1], row_numbers)
+    return rounded

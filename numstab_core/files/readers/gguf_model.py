@@ -10,12 +10,13 @@ import struct
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from numstab_core.base.damaged import DamagedError
+from numstab_core.base.damaged import DamagedError, reading_file
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.extras import import_extra
 from numstab_core.files import limits
@@ -29,12 +30,18 @@ from numstab_core.results.skipped import Skipped
 
 MAGIC = b"GGUF"
 ARCHITECTURE = "general.architecture"
+ALIGNMENT, DEFAULT_ALIGNMENT = "general.alignment", 32
+SUFFIX = ".gguf"
 
 _VERSIONS = (2, 3)
-_DEFAULT_ALIGNMENT = 32
 # The types of a header's values, by their codes.
-_UINT32, _STRING, _ARRAY = 4, 8, 9
-_WIDTHS = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
+_STRING, _ARRAY = 8, 9
+NUMBER_TYPES = {
+    code: np.dtype(name)
+    for code, name in zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "u1 i1 u2 i2 u4 i4 f4 ? u8 i8 f8".split(), strict=True)
+}
+
+GgufMetadata = dict[str, Any]  # text, lists of text, and NumPy's numbers and arrays, which keep the file's types
 
 
 class _TensorInfo(NamedTuple):
@@ -66,17 +73,29 @@ class _Header:
     def text(self) -> bytes:
         return self.take(int.from_bytes(self.take(8), "little"))
 
-    def skip(self, kind: int, count: int = 1) -> None:
-        if kind in _WIDTHS:
-            self.take(count * _WIDTHS[kind])
-        elif kind == _STRING:
-            for _ in range(count):
-                self.text()
-        elif kind == _ARRAY:
-            for _ in range(count):
-                self.skip(*self.numbers("IQ"))
-        else:
-            raise DamagedError(f"its header has a value of unknown type {kind}")
+    def value(self, kind: int) -> Any:
+        if kind == _ARRAY:
+            return self._values(*self.numbers("IQ"))
+        return self._values(kind, 1)[0]
+
+    def _values(self, kind: int, count: int) -> Any:
+        if kind in NUMBER_TYPES:
+            return np.frombuffer(self.take(count * NUMBER_TYPES[kind].itemsize), NUMBER_TYPES[kind])
+        if kind == _STRING:
+            return [self.text().decode(errors="replace") for _ in range(count)]
+        if kind == _ARRAY:
+            return [self.value(kind) for _ in range(count)]
+        raise DamagedError(f"its header has a value of unknown type {kind}")
+
+    def metadata(self, name: str) -> tuple[GgufMetadata, int]:
+        """Read the header of the file `name` up to its tensors. Returns its metadata, and how many tensors follow."""
+        _, version, tensor_count, key_count = self.numbers("IIQQ")
+        if version and not version & 0xFFFF:
+            raise NumstabError(f"{name} is big-endian. Run gguf-convert-endian on it first.")
+        if version not in _VERSIONS:
+            raise NumstabError(f"{name} is of GGUF version {version}, which is not supported. numstab reads 2 and 3.")
+        limits.check_count(max(tensor_count, key_count), name)
+        return {self.value(_STRING): self.value(*self.numbers("I")) for _ in range(key_count)}, tensor_count
 
     def tensor(self) -> _TensorInfo:
         name = self.text().decode()
@@ -90,34 +109,34 @@ def _library() -> Any:
     return import_extra("gguf", "gguf", "Reading GGUF")
 
 
+def read_metadata(path: Path) -> GgufMetadata:
+    """All of a GGUF file's settings, with its vocabulary."""
+    with reading_file(path.name):
+        metadata, _ = _Header(FileRegion.whole(path)).metadata(path.name)
+    return metadata
+
+
 def read(file: FileRegion) -> Iterator[Entry]:
     header = _Header(file)
     name = file.path.name
-    alignment = _DEFAULT_ALIGNMENT
-    _, version, tensor_count, setting_count = header.numbers("IIQQ")
-    if version and not version & 0xFFFF:
-        raise NumstabError(f"{name} is big-endian. Run gguf-convert-endian on it first.")
-    if version not in _VERSIONS:
-        raise NumstabError(f"{name} is of GGUF version {version}, which is not supported. numstab reads 2 and 3.")
-    limits.check_count(max(tensor_count, setting_count), name)
-    settings = {}  # what it takes to undo the layout of llama.cpp
-    for _ in range(setting_count):
-        key = header.text()
-        (kind,) = header.numbers("I")
-        if (key, kind) == (b"general.alignment", _UINT32):
-            (alignment,) = header.numbers("I")
-        elif (key, kind) == (ARCHITECTURE.encode(), _STRING):
-            settings[ARCHITECTURE] = header.text().decode()
-        elif kind == _UINT32 and b".attention.head_count" in key:
-            settings[key.decode()] = str(header.numbers("I")[0])
-        else:
-            header.skip(kind)
+    metadata, tensor_count = header.metadata(name)
+    settings = layout_settings(metadata)
+    alignment = int(metadata.get(ALIGNMENT, DEFAULT_ALIGNMENT))
     if alignment.bit_count() != 1:
         raise DamagedError(f"its alignment, {alignment}, is not a power of two")
     infos = [header.tensor() for _ in range(tensor_count)]
     start = header.position + -header.position % alignment
     entries = within_view_limit((_entry(file, start, info) for info in infos), file.size, name)
     return chain(entries, [Metadata(settings)] if settings else [])
+
+
+def layout_settings(metadata: GgufMetadata) -> dict[str, str]:
+    """The architecture and its sizes, as text. They are what it takes to undo llama.cpp's layout of the tensors."""
+    if ARCHITECTURE not in metadata:
+        return {}
+    architecture = str(metadata[ARCHITECTURE])
+    sizes = {key: value for key, value in metadata.items() if isinstance(value, np.integer)}
+    return {ARCHITECTURE: architecture} | {key: str(sizes[key]) for key in sizes if key.startswith(f"{architecture}.")}
 
 
 def _entry(file: FileRegion, start: int, info: _TensorInfo) -> Entry:

@@ -66,6 +66,15 @@ class Source:
         return None
 
 
+def commonest_formats(checkpoint: Checkpoint) -> list[str]:
+    """The formats of a checkpoint's quantised tensors, as its files name them. That of most values comes first."""
+    values = Counter[str]()
+    for tensor in checkpoint.tensors.values():
+        if tensor.quantised:
+            values[tensor.quantised.name] += tensor.size
+    return [name for name, _ in values.most_common()]
+
+
 def open_source(source: Any, options: ReadOptions) -> Source:
     """Open a path, folder or hub id, a list of those, or arrays and tensors in memory.
 

@@ -32,6 +32,7 @@ _QUANTISED_VARIANT = {
     ".onnx": re.compile(r"_(fp16|quantized|q?u?int[48]\w*|q[248](?:f16)?|bnb4|o[1-4])$"),
     ".gguf": re.compile(r"[-_.](?:ud-)?(fp?32|bf16|fp?16|[it]?q\d\w*)$"),
 }
+_NOT_A_GGUF_MODEL = re.compile(r"mmproj|imatrix\.gguf$")  # a vision tower, or llama-imatrix's statistics
 _WIDEST_FIRST = ("", "fp32", "f32", "ema", "bf16", "fp16", "f16", "q8_0")
 _COMPANION = re.compile(
     r".*\.(json|txt|model(\.v\d+)?|md|jinja|ya?ml|toml|py|tiktoken|spm|vocab|codes)"
@@ -131,7 +132,7 @@ def choose(names: Iterable[str]) -> FileChoice:
 
 
 def with_its_parts(file: str, names: Iterable[str]) -> list[str]:
-    """A file, with its shards if it is an index and its external data if it is a graph."""
+    """A file, with its shards if it is an index or a split GGUF, and its external data if it is a graph."""
     paths = {name: PurePosixPath(folded(name)) for name in names}
     file_path = paths[file]
     beside = [name for name, path in paths.items() if path.parent == file_path.parent]
@@ -140,7 +141,17 @@ def with_its_parts(file: str, names: Iterable[str]) -> list[str]:
         for name in beside
         if is_index(file_path.name) and _variant_of(paths[name].name) == _variant_of(file_path.name)
     ]
+    shards += next((parts for parts in gguf_models(beside).values() if file in parts), [])
     return sorted({file, *shards, *_needed_by({file_path}, paths)})
+
+
+def gguf_models(names: Iterable[str]) -> dict[str, list[str]]:
+    """The language models among these GGUF files: the name of each one's first file, with all of its files."""
+    by_model: dict[str, list[str]] = {}
+    for name in sorted(names):
+        if folded(name).endswith(".gguf") and not _NOT_A_GGUF_MODEL.search(folded(PurePosixPath(name).name)):
+            by_model.setdefault(_SHARD_NUMBER.sub("", name), []).append(name)
+    return {parts[0]: parts for parts in by_model.values()}
 
 
 def is_companion(name: str) -> bool:

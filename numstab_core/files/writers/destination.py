@@ -14,6 +14,7 @@ from numstab_core.base import locking
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.saving import check_takes_files, writing
 from numstab_core.files.quantised.config import config_in
+from numstab_core.files.readers import gguf_model
 from numstab_core.files.sources import companions, layout
 from numstab_core.files.sources.checkpoint import Checkpoint
 from numstab_core.files.sources.onnx_files import is_graph
@@ -37,6 +38,15 @@ class OutputFile:
     parts: tuple[Part, ...]  # of the source, that it comes from
     index: Path | None = None  # the index that lists it, if it is a shard
     unread: tuple[str, ...] = ()  # the tensors that are copied although their values are not known
+
+
+def is_gguf(destination: Path) -> bool:
+    return destination.name.lower().endswith(gguf_model.SUFFIX)
+
+
+def names_a_file(destination: Path) -> bool:
+    """Whether the destination is a file of any kind that numstab writes, and not a folder."""
+    return is_one_file(destination) or is_gguf(destination) or is_graph(destination)
 
 
 def is_one_file(destination: Path) -> bool:
@@ -158,7 +168,7 @@ def check_free(destination: Path) -> None:
 
 def _is_empty_folder(path: Path) -> bool:
     """Whether it is a folder with nothing but drafts in it. One that is named like a file is in that file's way."""
-    if not path.is_dir() or is_one_file(path) or is_graph(path):
+    if not path.is_dir() or names_a_file(path):
         return False
     return all(child.name.startswith(_DRAFT_PREFIX) for child in path.iterdir())
 
@@ -185,7 +195,7 @@ def draft_for(destination: Path) -> Iterator[Path]:
     For a destination that is a file, write it under its own name, with any files that must lie beside it.
     A destination that is an empty folder is filled, so that it keeps its permissions and whoever is in it.
     """
-    is_file = is_one_file(destination) or is_graph(destination)
+    is_file = names_a_file(destination)
     fills_existing_folder = destination.is_dir() and not is_file
     folder = destination if fills_existing_folder else destination.parent
     with writing(destination):

@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,8 @@ from typing import Any
 from torch import nn
 
 from numstab_core.backends.backend import BackendModel
+from numstab_core.backends.llama_cpp.library import required_library
+from numstab_core.backends.llama_cpp.llama_model import LlamaCppModel
 from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import CPU
 from numstab_core.backends.torch.precision.hugging_face import is_pretrained
@@ -19,10 +21,11 @@ from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
 from numstab_core.engine.precision import LayerFormats
+from numstab_core.files.llama_cpp.as_in_transformers import settings_of
 from numstab_core.files.quantised.config import config_in
-from numstab_core.files.sources.checkpoint import Checkpoint, locate, open_layout
+from numstab_core.files.readers.gguf_model import read_metadata
+from numstab_core.files.sources.checkpoint import Checkpoint, commonest_formats, locate, open_layout, open_source
 from numstab_core.files.sources.grouping import model_folder
-from numstab_core.files.sources.llama_cpp import settings_of
 from numstab_core.files.sources.onnx_files import graph_in
 from numstab_core.files.tensor import ReadOptions
 from numstab_core.models.inputs.processors import Processors
@@ -30,8 +33,9 @@ from numstab_core.models.sources.loaded_model import LoadedModel, from_module
 from numstab_core.models.sources.model_source import ModelSource
 from numstab_core.models.sources.scripts import from_script
 from numstab_core.numerics.formats import FORMATS, FP32, MODEL_FORMATS, Format
-from numstab_core.numerics.scaled.targets import ScaledFormat
+from numstab_core.numerics.scaled.targets import Target
 from numstab_core.results.skipped import Skipped
+from numstab_core.rules.ports import OtherPart
 
 
 @dataclass(frozen=True)
@@ -41,16 +45,25 @@ class CandidateModel:
     executable: BackendModel
     label: str
     quantised_in: Sequence[str] = ()  # the formats of its weights, if they are quantised
-    weight_formats: Mapping[str, ScaledFormat] = field(
-        default_factory=dict
-    )  # the nearest to each quantised weight's own
+    weight_formats: Mapping[str, Target] = field(default_factory=dict)  # the nearest to each quantised weight's own
     activations: dict[str, LayerFormats] = field(default_factory=dict)  # how it says to round its layers' inputs
     unread: tuple[Skipped, ...] = ()
     processors: Processors = field(default_factory=Processors)  # its own config and files, as far as it has any
+    differences: tuple[OtherPart, ...] | None = None  # of a GGUF, which has its settings and tokenizer inside it
+    size: int | None = None  # of its files of weights, in bytes
+
+    @property
+    def is_gguf(self) -> bool:
+        return self.differences is not None
 
 
-def open_candidate(source: ModelSource, reference: LoadedModel, progress: Progress) -> CandidateModel:
-    """Open any source that `open_model` takes, or a file with other weights for the reference."""
+def open_candidate(
+    source: ModelSource, reference: LoadedModel, progress: Progress, runtime: str | None = None
+) -> CandidateModel:
+    """Open any source that `open_model` takes, or a file with other weights for the reference.
+
+    With the `runtime` llama.cpp, a GGUF file runs there. Any other candidate runs as it would without.
+    """
     with isolated(CPU):
         if source.script or source.is_in_memory:
             model = from_script(source.script) if source.script else from_module(source.module, (), source.label)
@@ -68,11 +81,14 @@ def open_candidate(source: ModelSource, reference: LoadedModel, progress: Progre
                 label=source.place_label,
                 quantised_in=onnx_models.quantised_formats(graph_model.graph),
                 processors=onnx_models.processors_beside(graph_file, source.place_label),
+                size=_size_of(open_source(graph_file, ReadOptions()).checkpoints[-1]),
             )
-        return _stored_candidate(source, reference, progress)
+        return _stored_candidate(source, reference, progress, runtime)
 
 
-def _stored_candidate(source: ModelSource, reference: LoadedModel, progress: Progress) -> CandidateModel:
+def _stored_candidate(
+    source: ModelSource, reference: LoadedModel, progress: Progress, runtime: str | None
+) -> CandidateModel:
     """A Hugging Face model, or only weights, which are then put into the reference's architecture."""
     from numstab_core.models.sources import pretrained, quantised_checkpoints  # transformers is slow to import
 
@@ -87,15 +103,18 @@ def _stored_candidate(source: ModelSource, reference: LoadedModel, progress: Pro
         )
     stored = open_layout(label, layout, ReadOptions(progress=progress))
     progress(0, f"Loading {label}")
-    not_run = _not_run(stored.checkpoints[-1], folder)
+    not_run = _not_run(folder)
+    size = _size_of(stored.checkpoints[-1])
     with pretrained.explaining(f"{label} cannot be built"):
+        if settings_of(stored.checkpoints[-1]):
+            return replace(_gguf_candidate(stored.checkpoints[-1], reference, label, runtime), size=size)
         if folder and not any(tensor.quantised for tensor in stored.checkpoints[-1].tensors.values()):
             loaded = pretrained.loaded_from(folder, label)
             quantised_checkpoints.check_no_weight_missing(loaded, architecture, label)
             executable = _taking_inputs_of(reference, loaded.model, label, loaded.origin.dtype)
             _lend_generation_settings(architecture, loaded.model, folder)
             processors = Processors(loaded.model.config, folder, label)
-            return CandidateModel(executable, label, unread=not_run, processors=processors)
+            return CandidateModel(executable, label, unread=not_run, processors=processors, size=size)
         decoded = quantised_checkpoints.decoded_model(stored, folder, architecture)
     _lend_generation_settings(architecture, decoded.model, folder)
     return CandidateModel(
@@ -106,7 +125,45 @@ def _stored_candidate(source: ModelSource, reference: LoadedModel, progress: Pro
         activations=decoded.inputs,
         unread=(*decoded.unread, *not_run),
         processors=Processors(decoded.model.config, folder, label),
+        size=size,
     )
+
+
+def _gguf_candidate(checkpoint: Checkpoint, reference: LoadedModel, label: str, runtime: str | None) -> CandidateModel:
+    """A GGUF file, which runs by its own settings: in llama.cpp, or else in torch as llama.cpp would run it."""
+    # These load transformers.
+    from numstab_core.models.sources.gguf import gguf_comparison, gguf_model, settings, tokenising
+
+    file = gguf_model.file_of(checkpoint)
+    if file is None:
+        raise NumstabError(f"{label} has llama.cpp's tensors, but is no plain .gguf file. Give that file, unpacked.")
+    metadata = read_metadata(file)
+    as_run = settings.run_by(metadata, gguf_model.rope_factors_in(checkpoint), reference.module.config)
+    as_run.check_sizes(label)
+    if runtime:
+        model = LlamaCppModel(required_library(), file, label)
+        comparison = gguf_comparison.compare_gguf(metadata, as_run, reference, model.tokenise, is_emulated=False)
+        formats = commonest_formats(checkpoint) or [_stored_format(checkpoint).name]
+        return CandidateModel(model, label, formats, unread=comparison.unread, differences=comparison.differences)
+    tokenise = partial(tokenising.tokenise, metadata)
+    comparison = gguf_comparison.compare_gguf(metadata, as_run, reference, tokenise, is_emulated=True)
+    decoded = gguf_model.model_of_gguf(checkpoint, as_run.config, reference.module, label)
+    _lend_generation_settings(reference.module, decoded.model, folder=None)
+    return CandidateModel(
+        executable=_taking_inputs_of(reference, decoded.model, label, FP32),
+        label=label,
+        quantised_in=decoded.formats,
+        weight_formats=decoded.nearest,
+        activations=decoded.inputs,
+        unread=(*decoded.unread, *comparison.unread),
+        differences=comparison.differences,
+    )
+
+
+def _size_of(checkpoint: Checkpoint) -> int:
+    """The bytes of a checkpoint's files, or of its tensors if those lie in further files, as a graph's may."""
+    in_files = sum(path.stat().st_size for path in {shard.path for shard in checkpoint.shards})
+    return max(in_files, sum(tensor.stored_bytes for tensor in checkpoint.tensors.values()))
 
 
 def _stored_format(checkpoint: Checkpoint) -> Format:
@@ -118,13 +175,9 @@ def _stored_format(checkpoint: Checkpoint) -> Format:
     return max(formats, key=lambda format: sum(tensor.size for tensor in tensors if tensor.format is format))
 
 
-def _not_run(checkpoint: Checkpoint, folder: Path | None) -> tuple[Skipped, ...]:
+def _not_run(folder: Path | None) -> tuple[Skipped, ...]:
     """What would decide the candidate's output where it is really loaded, and has no part in this run."""
     reasons = {}
-    if settings_of(checkpoint):
-        reasons["The GGUF file's own settings and tokenizer"] = (
-            "its weights ran with the reference's, and without llama.cpp's rounding of activations. Test it there"
-        )
     if folder and (folder / "adapter_config.json").is_file():
         reasons["The candidate's adapter"] = "only its base model's weights ran. Merge the adapter into them"
     quantisation = config_in(folder) if folder else None

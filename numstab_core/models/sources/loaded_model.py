@@ -72,6 +72,11 @@ class LoadedModel:
         notes = (inputs.note,) if inputs.note else ()
         return replace(self, notes=notes, batch_labels=tuple(inputs.labels), has_made_up_inputs=inputs.is_made_up)
 
+    def check_has_no_adapter(self) -> None:
+        """Raise NumstabError if it has one, for an analysis that writes its weights."""
+        if getattr(self.module, "peft_config", None):
+            raise NumstabError(f"{self.label} has an adapter. Merge it into its base, and give the result.")
+
     def check_whole(self) -> None:
         """Raise NumstabError if a part is missing, for an analysis that cannot say that it covers only the rest."""
         for part in self.unread:

@@ -75,6 +75,15 @@ def load(source: ModelSource, input_options: InputOptions, run_options: RunOptio
     return replace(model.described_by(inputs), task=task, unread=(*head, *task.unread, *idle), origin=origin)
 
 
+def config_of(source: ModelSource, progress: Progress) -> Any:
+    """The config of a model's folder or id, without fetching its weights. None for any other source."""
+    folder = _fetched(source.places[0], "config", progress) if source.places else None
+    if folder is None or not (folder / "config.json").is_file():
+        return None
+    with explaining(f"{source.place_label} cannot be built"):
+        return configs.read_config(folder, source.place_label)
+
+
 def loaded_from(folder: Path, label: str) -> stored_weights.LoadedWeights:
     """Load only the model of a folder, without a task or inputs."""
     return stored_weights.with_weights(

@@ -2,7 +2,6 @@
 
 import copy
 import re
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,11 +18,10 @@ from numstab_core.engine import name_guesses
 from numstab_core.engine.precision import LayerFormats, Operand
 from numstab_core.engine.quantised_layers import Layer
 from numstab_core.files.quantised.config import ConfigSection, QuantisationConfig, config_in, section, sections
-from numstab_core.files.sources.checkpoint import Checkpoint, Source
-from numstab_core.files.sources.llama_cpp import as_in_transformers
+from numstab_core.files.sources.checkpoint import Checkpoint, Source, commonest_formats
 from numstab_core.models.sources import configs, stored_weights
 from numstab_core.numerics.rounding import widen
-from numstab_core.numerics.scaled.targets import ScaledFormat, parse_scaled
+from numstab_core.numerics.scaled.targets import Target, parse_scaled
 from numstab_core.results.skipped import Skipped
 
 _ACTIVATION_SCALE = re.compile(
@@ -45,7 +43,7 @@ class DequantisedModel:
 
     model: Any  # in fp32
     formats: list[str]  # that its weights are stored in, the commonest first; empty if none is quantised
-    nearest: dict[str, ScaledFormat]  # for each quantised weight, the nearest format that numstab knows
+    nearest: dict[str, Target]  # for each quantised weight, the nearest format that numstab knows
     inputs: dict[str, LayerFormats]  # how each layer's inputs are rounded, by the name of its weight
     unread: tuple[Skipped, ...]  # quantisation that its config declares, and numstab does not emulate
 
@@ -55,24 +53,26 @@ def decoded_model(source: Source, folder: Path | None, like: Any) -> Dequantised
 
     Its config is the one in `folder`, or for a bare file of weights, that of the model `like`.
     """
-    check_versions("Running a quantised checkpoint, or weights without their config,", "transformers")
     config = configs.read_config(folder, source.label, is_quantised=True) if folder else copy.deepcopy(like.config)
+    return dequantised(source.checkpoints[-1], config, folder, like, source.label)
+
+
+def dequantised(checkpoint: Checkpoint, config: Any, folder: Path | None, like: Any, label: str) -> DequantisedModel:
+    """`decoded_model` for a config that is at hand, and tensors that have transformers' names."""
+    check_versions("Running a quantised checkpoint, or weights without their config,", "transformers")
     vars(config).pop("quantization_config", None)
-    empty = configs.without_weights(config, source.label)
-    expected = empty.state_dict()
-    checkpoint = as_in_transformers(source.checkpoints[-1], [*expected, *stored_weights.as_stored(empty, expected)])
-    weights = _decoded_tensors(checkpoint, source.label)
+    empty = configs.without_weights(config, label)
+    weights = _decoded_tensors(checkpoint, label)
     scales = {name: weights.pop(name) for name in list(weights) if _ACTIVATION_SCALE.search(name)}
-    loaded = stored_weights.from_stored(empty, weights, folder, source.label)
-    check_no_weight_missing(loaded, like, source.label)
+    loaded = stored_weights.from_stored(empty, weights, folder, label)
+    check_no_weight_missing(loaded, like, label)
 
     storages = {name: tensor.quantised for name, tensor in checkpoint.tensors.items() if tensor.quantised}
-    format_counts = Counter(storage.name for storage in storages.values())
     quantisation = config_in(folder) if folder else QuantisationConfig()
     inputs, unread = _declared_inputs(loaded.model, checkpoint, quantisation, scales)
     return DequantisedModel(
         model=loaded.model,
-        formats=[name for name, _ in format_counts.most_common()],
+        formats=commonest_formats(checkpoint),
         nearest={name: storage.like for name, storage in storages.items()},
         inputs=inputs,
         unread=unread,

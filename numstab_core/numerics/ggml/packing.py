@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from numstab_core.numerics.ggml.grid import GgmlGrid
 
-Bytes = NDArray[np.uint8]  # with a row for each superblock
+Bytes = NDArray[Any]  # of uint8, with a row for each superblock
 
 
 class _Fields(NamedTuple):
@@ -46,7 +46,7 @@ def _bits(numbers: Bytes, lowest: int, width: int, stride: int) -> Bytes:
     shared = fields[:, :, 0].copy()
     for place in range(1, 8 // width):
         shared |= fields[:, :, place] << place * width
-    return shared.reshape(len(numbers), -1).astype(np.uint8, copy=False)
+    return np.asarray(shared.reshape(len(numbers), -1))
 
 
 def _scales_and_offsets(fields: _Fields) -> list[Bytes]:

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from numstab_core.numerics.formats import Format
 from numstab_core.numerics.ggml.grid import GgmlGrid, ggml_grid_of
 from numstab_core.numerics.ggml.levels import Levels, levels_of, nearest_level
-from numstab_core.numerics.formats import Format
 from numstab_core.numerics.kernels.machine import add, kernel
 from numstab_core.numerics.scaled.blocks import element_limits
 from numstab_core.numerics.scaled.grid import AnyGrid, Range, grid_of, on_grid
@@ -123,7 +123,9 @@ class ColumnRounder:
         grid = self.grid
         scales, shifts = self._by_block
         if isinstance(grid, GgmlGrid):
-            _round_run_to_levels(columns, places // int(grid.format.span), spread, scales, shifts, levels_of(grid.format))
+            _round_run_to_levels(
+                columns, places // int(grid.format.span), spread, scales, shifts, levels_of(grid.format)
+            )
         else:
             limits = tuple(element_limits(grid.format.element, columns.dtype))
             _round_run(columns, places // grid.sides[1], spread, scales, shifts, limits)

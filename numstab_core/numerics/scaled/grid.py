@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numstab_core.numerics.ggml.grid import GgmlGrid, ggml_grid_of
 from numstab_core.numerics.formats import FORMATS, FP32, Format
+from numstab_core.numerics.ggml.grid import GgmlGrid, ggml_grid_of
 from numstab_core.numerics.kernels.machine import RUN, fill_run, flat_readonly, kernel
 from numstab_core.numerics.rounding import round_to
 from numstab_core.numerics.scaled.blocks import (
@@ -163,7 +163,9 @@ def nearest_grid(
     matrix: NDArray[Any], format: ScaledFormat, known: Range | None = None, scale_type: Format = FP32
 ) -> AnyGrid:
     """The grid that a matrix gets in any scaled format where there is no data. The arguments are `grid_of`'s."""
-    return ggml_grid_of(matrix, format) if isinstance(format, GgmlFormat) else grid_of(matrix, format, known, scale_type)
+    return (
+        ggml_grid_of(matrix, format) if isinstance(format, GgmlFormat) else grid_of(matrix, format, known, scale_type)
+    )
 
 
 def restored_grid(format: ScaledFormat, arrays: dict[str, NDArray[Any]]) -> tuple[AnyGrid, NDArray[Any]]:

@@ -167,7 +167,7 @@ class Piece:
 
 @dataclass(frozen=True)
 class RoundedRows:
-    """Whole rows, in a format that the kernels above lack: one of llama.cpp's, or with zero points or blocks of rows."""
+    """Whole rows, in a format that the kernels above lack: llama.cpp's, or with zero points or blocks of rows."""
 
     start: int
     values: NDArray[Any]

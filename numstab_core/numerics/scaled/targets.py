@@ -9,7 +9,14 @@ from typing import Any, Literal
 from numstab_core.base.errors import NumstabError
 from numstab_core.numerics.arrays import matrix_shape
 from numstab_core.numerics.formats import FORMATS, FP64, Format, parse_format
-from numstab_core.numerics.scaled.scale_rules import HalfScale, PeakScale, PowerOfTwoScale, ScaleRule, TwoLevelScale, is_integer
+from numstab_core.numerics.scaled.scale_rules import (
+    HalfScale,
+    PeakScale,
+    PowerOfTwoScale,
+    ScaleRule,
+    TwoLevelScale,
+    is_integer,
+)
 
 # A symmetric integer is a float whose values are all subnormal, or in its lowest binade.
 _INTEGERS = {f"int{n}": Format(f"int{n}", n, n - 1, n - 2, 2.0 ** (n - 1) - 1, None) for n in range(2, 9)}
@@ -116,7 +123,8 @@ GGML_FORMATS = {
     format.name: format
     for format in (
         _ggml("Q3_K", 3, 16, superblock=256, superblock_bytes=110, multiples=(-32, 31), fallback="Q4_0"),
-        _ggml("IQ4_XS", 4, 32, superblock=256, superblock_bytes=136, multiples=(-32, 31), fallback="IQ4_NL", levels=IQ4_LEVELS),
+        _ggml("IQ4_XS", 4, 32, superblock=256, superblock_bytes=136, multiples=(-32, 31), fallback="IQ4_NL",
+              levels=IQ4_LEVELS),
         _ggml("IQ4_NL", 4, 32, superblock_bytes=18, levels=IQ4_LEVELS),
         _ggml("Q4_0", 4, 32, superblock_bytes=18),
         _ggml("Q4_K", 4, 32, superblock=256, superblock_bytes=144, multiples=(0, 63), fallback="Q5_0", asymmetric=True),

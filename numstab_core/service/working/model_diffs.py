@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 
-from numstab_core.analyses.diff.diff import DIFF_RUN_OPTIONS, diff_pair
-from numstab_core.analyses.diff.diff_options import check_diff_options
+from numstab_core.analyses.diff.diff import DIFF_RUN_OPTIONS, diff_one, diff_pair, diff_several
+from numstab_core.analyses.diff.diff_options import DiffOptions, check_diff_options
 from numstab_core.analyses.diff.model_pair import pair_up
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
 from numstab_core.examples import catalogue, transformer
 from numstab_core.models.inputs.prompt import InputOptions
-from numstab_core.models.sources.candidate_models import open_candidate
 from numstab_core.models.sources.model_source import ModelSource
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.service.access import Access
@@ -21,26 +20,35 @@ from numstab_core.tensors.comparing.matching import parse_map
 
 
 def diff(request: DiffRequest, access: Access, progress: Progress) -> Answer:
-    format = check_diff_options(request.candidate is not None, request.itself, request.format)
-    renames = parse_map(request.renames.splitlines())
-    if request.candidate:
-        _check_candidate(request.candidate)
+    format = check_diff_options(request.candidate is not None, request.itself, request.format, request.runtime)
+    options = DiffOptions(format, parse_map(request.renames.splitlines()), Thresholds(), request.runtime)
+    candidates = [request.candidate, *request.others] if request.candidate else []
+    for candidate in candidates:
+        _check_candidate(candidate)
     files = files_of_model(request.subject, access)
     batching = InputOptions(apart=True)
     model = open_requested_model(request.subject, request.inputs, batching, DIFF_RUN_OPTIONS, access, progress)
-    candidate = None
-    if request.candidate:
-        source, files = _candidate_source(request.candidate, files, access, progress)
-        candidate = open_candidate(source, model, progress)
-    run = diff_pair(pair_up(model, candidate, request.itself, format), renames, Thresholds(), progress)
-    return Answer(
+    sources = []
+    for candidate in candidates:
+        source, files = _candidate_source(candidate, files, access, progress)
+        sources.append(source)
+    answer = Answer(
         request,
-        run.source,
+        model.label,
         model=with_absolute_path(request.subject, access),
         files=files,
-        runs={run.source: run},
         is_graph=model.executable.is_graph,
     )
+    if request.others:
+        ranking = diff_several(model, sources, options, progress)
+        failures = "\n".join(f"{name} could not be run. {reason}" for name, reason in ranking.failures.items())
+        subject = f"{len(sources)} candidates against {model.label}"
+        return replace(answer, subject=subject, runs=dict(ranking.runs), run_error=access.without_paths(failures))
+    if sources:
+        run = diff_one(model, options, sources[0], None, progress)
+    else:
+        run = diff_pair(pair_up(model, None, request.itself, format), options.renames, options.thresholds, progress)
+    return replace(answer, subject=run.source, runs={run.source: run})
 
 
 def _check_candidate(candidate: SourceSpec) -> None:

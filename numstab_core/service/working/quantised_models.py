@@ -39,30 +39,32 @@ def trace_schemes(answer: Answer, step: TraceSchemes, access: Access, progress: 
 
 
 def score(answer: Answer, step: ScoreLayers, access: Access, progress: Progress) -> Answer:
-    """Add each layer's cost in each format. If the first try shows that it cannot be quantised, the answer says so."""
+    """Add each layer's cost in each format. If the first try shows that no folder can be made, the answer says so."""
     from numstab_core.analyses.quantize import quantize  # the examples start seconds sooner without transformers
 
     try:
         model = _reopen(answer, quantize.QUANTIZE_INPUTS, quantize.QUANTIZE_RUN_OPTIONS, access, progress)
         scores = quantize.score_layers(model, step.settings, access.uploads, progress)
     except NumstabError as error:
-        if answer.layer_scores or step.settings.keep:
+        has_folder_scores = any(not scores.settings.is_for_gguf for scores in answer.layer_scores)
+        if has_folder_scores or step.settings.keep or step.settings.is_for_gguf:
             raise
         return replace(answer, quantise_error=access.without_paths(str(error)))
     return replace(answer, layer_scores=(*answer.layer_scores, scores))
 
 
 def quantise(answer: Answer, step: QuantiseToBudget, access: Access, progress: Progress) -> Answer:
-    """Add a quantised folder to download. Earlier ones keep their figures, and give up their files."""
+    """Add a quantised folder or GGUF file to download. Earlier ones keep their figures, and give up their files."""
     from numstab_core.analyses.quantize import quantize
 
     model = _reopen(answer, quantize.QUANTIZE_INPUTS, quantize.QUANTIZE_RUN_OPTIONS, access, progress)
     name = re.sub(r"[^\w.-]+", "-", model.label.rpartition("/")[2], flags=re.ASCII).strip(".-")[:80] or "model"
-    folder = access.uploads / step.destination.folder / f"{name}-quantised"
+    ending = "-quantised.gguf" if step.settings.is_for_gguf else "-quantised"
+    written = access.uploads / step.destination.folder / f"{name}{ending}"
     scores = scores_for(answer, step.settings)
-    result = quantize.quantize_loaded(model, step.settings, step.budget, Thresholds(), folder, progress, scores)
-    download = pack_for_download(folder, step.destination, progress)
-    quantised = QuantisedModel(step.settings, step.budget, replace(result, destination=folder.name), download)
+    result = quantize.quantize_loaded(model, step.settings, step.budget, Thresholds(), written, progress, scores)
+    download = pack_for_download(written, step.destination, progress)
+    quantised = QuantisedModel(step.settings, step.budget, replace(result, destination=written.name), download)
     earlier = (replace(previous, file=None) for previous in answer.quantised_models)
     return replace(answer, quantised_models=(*earlier, quantised))
 

@@ -10,8 +10,8 @@ from typing import Any
 from numpy.typing import NDArray
 
 from numstab_core.base.errors import NumstabError
+from numstab_core.files.llama_cpp.as_in_transformers import as_in_transformers
 from numstab_core.files.sources.checkpoint import Checkpoint
-from numstab_core.files.sources.llama_cpp import as_in_transformers
 from numstab_core.files.tensor import Tensor
 from numstab_core.numerics.rounding import widen
 from numstab_core.results.details import Unmatched

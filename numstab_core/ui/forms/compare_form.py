@@ -8,7 +8,7 @@ from numstab_core.examples.dumping import DUMP_OUTPUTS_CODE
 from numstab_core.numerics.formats import FORMATS, MODEL_FORMATS
 from numstab_core.service.requests import CompareRequest, DiffRequest, SourceSpec
 from numstab_core.tensors.compare import TREATMENTS
-from numstab_core.ui.forms import model_fields, open_form, uploading
+from numstab_core.ui.forms import candidates_form, model_fields, open_form, uploading
 from numstab_core.ui.forms.form import Form, typed_location
 from numstab_core.ui.state.choices import kept, prepare_for
 from numstab_core.ui.state.server import this_tab
@@ -64,7 +64,7 @@ def _fill_stored(request: CompareRequest) -> None:
 
 def _fill_running(request: DiffRequest) -> None:
     model_fields.fill("diff", request.subject, request.inputs)
-    _fill_side("candidate", request.candidate or SourceSpec())
+    candidates_form.fill(request)
     st.session_state.update(
         {
             "compared": _TWO_MODELS if request.candidate else _TWO_WAYS,
@@ -127,18 +127,21 @@ def _running_fields(form: Form[DiffRequest], has_candidate: bool) -> DiffRequest
     subject, inputs = model_fields.model_fields(
         "diff", [catalogue.TRANSFORMER], prompt_per_line=True, title="The reference"
     )
-    candidate = None
+    candidates: list[SourceSpec] = []
+    runtime = None
     itself = None
     renames = ""
     if has_candidate:
         left, right = st.columns(2, gap="large")
         with left:
-            candidate = _side_fields("candidate")
+            candidates = candidates_form.choose_among(_side_fields("candidate"))
         with right:
             renames = _renames_field()
             st.caption(
-                "The candidate is a model, an .onnx file, or a quantised checkpoint or GGUF file of the reference."
+                "The candidate is a model, an .onnx file, or a quantised checkpoint or GGUF file of the reference. "
+                "Several are ranked."
             )
+            runtime = candidates_form.choose_runtime()
     with st.container(horizontal=True, vertical_alignment="bottom"):
         if not has_candidate:
             itself = st.selectbox(
@@ -154,6 +157,15 @@ def _running_fields(form: Form[DiffRequest], has_candidate: bool) -> DiffRequest
             "Candidate runs in", MODEL_FORMATS, index=None, placeholder="fp32", width=180, **kept("diff:format", None)
         )
         request = DiffRequest(
-            subject=subject, candidate=candidate, inputs=inputs, format=format, renames=renames, itself=itself
+            subject=subject,
+            candidate=next(iter(candidates), None),
+            inputs=inputs,
+            format=format,
+            renames=renames,
+            itself=itself,
+            others=tuple(candidates[1:]),
+            runtime=runtime,
         )
-        return form.send_button("Run both", request)
+        return form.send_button(
+            "Rank them" if request.others else "Run both", request if candidates or not has_candidate else None
+        )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from numstab_core.analyses.diff.other_inputs import with_other_inputs
-from numstab_core.analyses.diff.output_matching import align_outputs
+from numstab_core.analyses.diff.output_matching import align_outputs, align_vocabularies
 from numstab_core.analyses.diff.own_files.comparison import FileComparison
 from numstab_core.analyses.diff.own_files.outputs import ReadingOutputs, ReadOutput, own_label_order, own_pooling
 from numstab_core.analyses.diff.own_files.settings import compare_generation, compare_settings
@@ -56,6 +56,8 @@ class OwnFiles:
 
 def own_files_of(candidate: CandidateModel, reference: LoadedModel) -> OwnFiles:
     """Compare the files and settings of the two sides, and make the candidate's own batches."""
+    if candidate.is_gguf:  # its weights are measured on the reference's tokens
+        return OwnFiles(FileComparison(list(candidate.differences or ())), align=align_vocabularies)
     comparison = FileComparison()
     own = candidate.processors
     is_from_files = isinstance(candidate.executable, TorchModel) and candidate.executable.stored_in is not None

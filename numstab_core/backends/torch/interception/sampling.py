@@ -1,7 +1,7 @@
 """Keeps, on disk, what goes into each layer and what its result means to the output."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,9 +16,11 @@ from numstab_core.backends.torch.interception.keeping import ValueKeeper
 from numstab_core.backends.torch.interception.products import WeightUse, WeightUses, experts_of
 from numstab_core.backends.torch.interception.reference import RecordedReference
 from numstab_core.backends.torch.layer_discovery import by_token
+from numstab_core.backends.torch.tree import tensors_in
 from numstab_core.engine.ops.op_records import OpKey
+from numstab_core.engine.quantised_layers import Layer, LayerKind
 
-BYTES_OF_A_VALUE = 2  # bf16, whose own error is far below that of any format that is scored
+_BYTES_OF_A_VALUE = 2  # bf16, whose own error is far below that of any format that is scored
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,27 @@ class LayerSample:
         return LayerSample(self.inputs[chosen], self.gradients[chosen], self.batches[chosen])
 
 
+@dataclass(frozen=True)
+class VocabularySample:
+    """What an embedding or a head has met. Its vocabulary's side is too wide to keep for each token.
+
+    An error e in one of its rows costs that row's share times the sum of (e . direction)**2 over the directions.
+    """
+
+    directions: Tensor  # for a lookup, the gradient of its result; for a head, its input times its gradient's size
+    row_shares: Tensor
+
+
+def has_vocabulary(layer: Layer) -> bool:
+    return layer.part in (LayerKind.EMBEDDING, LayerKind.HEAD)
+
+
+def sampled_bytes(layer: Layer) -> int:
+    """The bytes that one token adds to a layer's sample."""
+    _, outputs, inputs = layer.matrices
+    return _BYTES_OF_A_VALUE * (inputs + (inputs if has_vocabulary(layer) else outputs))
+
+
 class _Rows(NamedTuple):
     """Describes the rows that one call of a layer added to its file."""
 
@@ -45,14 +68,18 @@ class _Rows(NamedTuple):
 class LayerSamples:
     """The samples of all layers, in a file for each. The quantizer adds them by batch, and reads them by layer."""
 
-    def __init__(self, folder: Path, names: Collection[str]) -> None:
-        self._files = {name: folder / f"sample-{index}" for index, name in enumerate(names)}
+    def __init__(self, folder: Path, layers: Sequence[Layer], ties: Mapping[str, str]) -> None:
+        """`ties` has further names of the layers' weights, whose uses count as the layer's own."""
+        self._files = {layer.weight: folder / f"sample-{index}" for index, layer in enumerate(layers)}
+        self._owners = {name: name for name in self._files}
+        self._owners |= {name: weight for name, weight in ties.items() if weight in self._files}
+        self._row_energies = {layer.weight: torch.zeros(layer.matrices[1]) for layer in layers if has_vocabulary(layer)}
         self._rows: defaultdict[str, list[_Rows]] = defaultdict(list)
         self.shares: list[float] = []  # of each batch in the output's error
 
     @property
     def names(self) -> Collection[str]:
-        return self._files.keys()
+        return self._owners.keys()
 
     def has(self, name: str) -> bool:
         return name in self._rows
@@ -62,12 +89,27 @@ class LayerSamples:
         assert isinstance(reference.keeper, ProductKeeper)
         self.shares.append(share)
         for key, use, inputs, matrices in reference.keeper.products:
-            assert use.inputs
             gradient = reference.gradient(key)
             if gradient is None:
                 gradient = torch.zeros(reference.ops[key].shape)
-            input_rows = by_token(reference.value_of(inputs), use.inputs.axis)
-            self._append(use.name, input_rows, by_token(gradient, use.output_axis), matrices)
+            name, gradients = self._owners[use.name], by_token(gradient, use.output_axis)
+            values = reference.value_of(inputs)
+            input_rows = by_token(values, use.inputs.axis) if use.inputs else values.flatten()
+            if name in self._row_energies:
+                directions = self._directions(self._row_energies[name], input_rows, gradients, share)
+                self._append(name, directions, gradients[:, :0], matrices)
+            else:
+                self._append(name, input_rows, gradients, matrices)
+
+    @staticmethod
+    def _directions(row_energies: Tensor, inputs: Tensor, gradients: Tensor, share: float) -> Tensor:
+        """A VocabularySample's directions for one call, whose energy is also added to the rows that it belongs to."""
+        squares = gradients.square().nan_to_num_(0, 0, 0)
+        if not inputs.is_floating_point():  # the tokens that were looked up
+            row_energies.index_add_(0, inputs, squares.sum(1), alpha=share)
+            return gradients
+        row_energies.addmv_(squares.T, inputs.square().sum(1), alpha=share)
+        return inputs * squares.sum(1, keepdim=True).sqrt()
 
     def _append(self, name: str, inputs: Tensor, gradients: Tensor, matrices: Tensor) -> None:
         self._rows[name].append(_Rows(batch=len(self.shares) - 1, matrices=matrices, input_width=inputs.shape[1]))
@@ -75,7 +117,7 @@ class LayerSamples:
         with self._files[name].open("ab") as file:
             file.write(rows.cpu().view(torch.int16).numpy().data)
 
-    def of(self, name: str, matrix: int) -> LayerSample | None:
+    def of(self, name: str, matrix: int) -> LayerSample | VocabularySample | None:
         """Reads the sample of one of a weight's matrices. None if no input has reached it."""
         calls = self._rows.get(name)
         if not calls:
@@ -88,6 +130,9 @@ class LayerSamples:
         rows = torch.from_numpy(np.asarray(stored[met_it.numpy()])).view(torch.bfloat16)
         width = calls[0].input_width
         shares = torch.tensor(self.shares)[batches, None] / sum(self.shares)
+        if name in self._row_energies:
+            energies = self._row_energies[name]
+            return VocabularySample(rows.float().mul_(shares.sqrt()), (energies / energies.sum()).nan_to_num_(0))
         gradients = rows[:, width:].float().mul_(shares.sqrt())
         return LayerSample(inputs=rows[:, :width].float(), gradients=gradients, batches=batches)
 
@@ -104,6 +149,11 @@ class ProductKeeper(ValueKeeper):
 
     def handle(self, call: Call) -> Any:
         for use in self._weights.in_call(call):
+            if call.op == "embedding":
+                tokens = next(
+                    tensor for tensor in tensors_in((call.args, call.kwargs)) if not tensor.is_floating_point()
+                )
+                self.products.append((call.key, use, self.keep(tokens), torch.zeros(tokens.numel(), dtype=torch.long)))
             if not use.inputs:
                 continue
             inputs = call.operands[use.inputs.place]

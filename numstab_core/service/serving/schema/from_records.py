@@ -43,6 +43,8 @@ def request_from(record: records.KeptRequest) -> requests.Request:
                 format=record.format,
                 renames=record.renames,
                 itself=record.itself,
+                others=tuple(map(_source, record.others)),
+                runtime=record.runtime,
             )
         case records.KeptTrace():
             return requests.TraceRequest(
@@ -238,7 +240,7 @@ def _quantise_settings(record: records.KeptQuantiseSettings) -> QuantizeSettings
 
 def _layer_scores(record: records.KeptLayerScores) -> LayerScores:
     groups = {
-        name: LayerGroup(weights=group.weights, sizes=group.sizes, harms=group.harms)
+        name: LayerGroup(weights=group.weights, sizes=group.sizes, harms=group.harms, written_as=group.written_as)
         for name, group in record.groups.items()
     }
     return LayerScores(
@@ -251,6 +253,8 @@ def _layer_scores(record: records.KeptLayerScores) -> LayerScores:
         floor=record.floor,
         logits=record.logits,
         notes=record.notes,
+        all_weights=record.all_weights,
+        named_sizes=record.named_sizes,
     )
 
 
@@ -264,12 +268,18 @@ def _quantised_model(record: records.KeptQuantisedModel) -> answers.QuantisedMod
         met=record.met,
         verdict=record.verdict,
         estimate=record.estimate,
+        stored_bytes=record.stored_bytes,
+        overall_bits=record.overall_bits,
+        quantised_share=record.quantised_share,
+        runtime=record.runtime,
         checks=tuple(Check(check.name, check.status, check.text) for check in record.checks),
         notes=record.notes,
     )
     return answers.QuantisedModel(
         settings=_quantise_settings(record.settings),
-        budget=Budget(bits=record.budget.bits, size=record.budget.size, max_kl=record.budget.max_kl),
+        budget=Budget(
+            bits=record.budget.bits, size=record.budget.size, max_kl=record.budget.max_kl, like=record.budget.like
+        ),
         result=result,
         file=_upload(record.file) if record.file else None,
     )

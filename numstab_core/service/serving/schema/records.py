@@ -93,6 +93,8 @@ class KeptDiff(KeptRecord, frozen=True, tag="diff"):
     format: str | None
     renames: str
     itself: str | None
+    others: tuple[KeptSource, ...] = ()
+    runtime: str | None = None
 
 
 class KeptTrace(KeptRecord, frozen=True, tag="trace"):
@@ -229,6 +231,7 @@ class KeptLayerGroup(msgspec.Struct, frozen=True):
     weights: int
     sizes: dict[str, int]
     harms: dict[str, float]
+    written_as: dict[str, str] = {}
 
 
 class KeptLayerScores(msgspec.Struct, frozen=True):
@@ -241,12 +244,15 @@ class KeptLayerScores(msgspec.Struct, frozen=True):
     floor: float
     logits: bool
     notes: tuple[str, ...]
+    all_weights: int = 0
+    named_sizes: dict[str, int] = {}
 
 
 class KeptBudget(msgspec.Struct, frozen=True):
     bits: float | None
     size: int | None
     max_kl: float | None
+    like: str | None = None
 
 
 class KeptCheck(msgspec.Struct, frozen=True):
@@ -272,6 +278,10 @@ class KeptQuantisedModel(msgspec.Struct, frozen=True):
     notes: tuple[str, ...]
     shortfall: str = ""
     checks: tuple[KeptCheck, ...] = ()
+    stored_bytes: int = 0
+    overall_bits: float = 0.0
+    quantised_share: float = 0.0
+    runtime: str = "transformers"
 
 
 class KeptOnnxFix(msgspec.Struct, frozen=True):

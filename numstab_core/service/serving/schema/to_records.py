@@ -36,6 +36,8 @@ def request_record(request: requests.Request) -> records.KeptRequest:
                 format=request.format,
                 renames=request.renames,
                 itself=request.itself,
+                others=tuple(map(_source, request.others)),
+                runtime=request.runtime,
             )
         case requests.TraceRequest():
             return records.KeptTrace(
@@ -240,7 +242,9 @@ def _quantise_settings(settings: QuantizeSettings) -> records.KeptQuantiseSettin
 
 def _layer_scores(scores: LayerScores) -> records.KeptLayerScores:
     groups = {
-        name: records.KeptLayerGroup(weights=group.weights, sizes=group.sizes, harms=group.harms)
+        name: records.KeptLayerGroup(
+            weights=group.weights, sizes=group.sizes, harms=group.harms, written_as=group.written_as
+        )
         for name, group in scores.groups.items()
     }
     return records.KeptLayerScores(
@@ -253,6 +257,8 @@ def _layer_scores(scores: LayerScores) -> records.KeptLayerScores:
         floor=scores.floor,
         logits=scores.logits,
         notes=scores.notes,
+        all_weights=scores.all_weights,
+        named_sizes=scores.named_sizes,
     )
 
 
@@ -260,7 +266,9 @@ def _quantised_model(model: answers.QuantisedModel) -> records.KeptQuantisedMode
     result = model.result
     return records.KeptQuantisedModel(
         settings=_quantise_settings(model.settings),
-        budget=records.KeptBudget(bits=model.budget.bits, size=model.budget.size, max_kl=model.budget.max_kl),
+        budget=records.KeptBudget(
+            bits=model.budget.bits, size=model.budget.size, max_kl=model.budget.max_kl, like=model.budget.like
+        ),
         file=_upload(model.file) if model.file else None,
         destination=result.destination,
         bytes=result.bytes,
@@ -273,6 +281,10 @@ def _quantised_model(model: answers.QuantisedModel) -> records.KeptQuantisedMode
         met=result.met,
         verdict=result.verdict,
         estimate=result.estimate,
+        stored_bytes=result.stored_bytes,
+        overall_bits=result.overall_bits,
+        quantised_share=result.quantised_share,
+        runtime=result.runtime,
         notes=result.notes,
         checks=tuple(records.KeptCheck(check.name, check.status, check.text) for check in result.checks),
     )

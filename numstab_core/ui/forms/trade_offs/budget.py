@@ -1,7 +1,7 @@
-"""The budget of the Trade-offs page: a size, bits for each weight, or an error."""
+"""The budget of the Trade-offs page: a size or its name in llama.cpp, bits for each weight, or an error."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +14,10 @@ from numstab_core.tensors.converting.tradeoffs import FormatCosts
 from numstab_core.ui.state.choices import linked
 from numstab_core.ui.views import widgets
 
-SIZE, BITS, ERROR = "size", "bits", "error"
+SIZE, BITS, ERROR, NAME = "size", "bits", "error", "name"
 
 _USUAL_BITS = 5.0
+_USUAL_NAME = "Q4_K_M"
 _USUAL_DB = 40.0
 _USUAL_PART_OF_LIMIT = 0.5  # an estimate can be off by a factor of two
 
@@ -28,6 +29,7 @@ class ChosenBudget:
     kind: str
     value: float
     words: str
+    name: str | None = None  # of the llama.cpp file whose size it is
 
     def __str__(self) -> str:
         return self.words
@@ -40,13 +42,29 @@ def limit_of(costs: FormatCosts, thresholds: Thresholds) -> float | None:
     return costs.error_at(thresholds.risky_kl if costs.basis == "kl" else thresholds.risky_sqnr_db)
 
 
-def choose_budget(search: MixSearch, kinds: Sequence[str], thresholds: Thresholds, beside: int = 0) -> ChosenBudget:
+def choose_budget(
+    search: MixSearch,
+    kinds: Sequence[str],
+    thresholds: Thresholds,
+    beside: int = 0,
+    named_sizes: Mapping[str, int] | None = None,
+) -> ChosenBudget:
     """Draw the controls, which open on the smallest mix that adds little error. A size has room for `beside` bytes."""
     costs = search.costs
     limit = limit_of(costs, thresholds)
     floor = float(costs.errors[:, 0].sum())
     usual_error = floor + _USUAL_PART_OF_LIMIT * limit if limit else costs.error_at(_USUAL_DB)
     kind = widgets.choose_one("Choose by", "budget", kinds)
+    if kind == NAME:
+        assert named_sizes
+        name = st.selectbox(
+            "As small as llama.cpp's",
+            sorted(named_sizes, key=named_sizes.__getitem__),
+            format_func=lambda name: f"{name}, {size_text(named_sizes[name])}",
+            width=220,
+            **linked("like", _USUAL_NAME),
+        )
+        return ChosenBudget(kind, named_sizes[name], f"the size of {name}", name)
     if kind == SIZE:
         usual = _rounded_up((search.within_error(costs.shown(usual_error)).bytes + beside) / 1e6)
         size = 1e6 * _number("Download at most (MB)", "mb", usual, least=0.0, owner=costs.stored_bytes)

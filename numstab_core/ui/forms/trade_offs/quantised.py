@@ -1,4 +1,4 @@
-"""Trade-offs for a model that is written quantised: a mix of its layers' formats, and the folder."""
+"""Trade-offs for a model that is written quantised: a mix of its layers' formats, and the folder or GGUF file."""
 
 import shlex
 
@@ -6,7 +6,7 @@ import pandas as pd
 import streamlit as st
 
 from numstab_core.analyses.defaults import ROUNDINGS
-from numstab_core.analyses.quantize.quantisation import headline
+from numstab_core.analyses.quantize.quantisation import headline, how_it_ran
 from numstab_core.analyses.quantize.quantize_options import Budget, QuantizeSettings, parse_quantize_settings
 from numstab_core.analyses.quantize.scores import LayerScores
 from numstab_core.base.errors import NumstabError
@@ -18,8 +18,9 @@ from numstab_core.service.answers import QuantisedModel
 from numstab_core.service.requests import QuantiseToBudget, ScoreLayers, subject_of
 from numstab_core.service.runtimes import Runtime
 from numstab_core.service.viewing import QuantisedSearch, View, quantised_search, running_verdict, runs_model_unasked
+from numstab_core.tensors.converting.format_patterns import KEEP
 from numstab_core.tensors.converting.mix_search import Mix, MixSearch
-from numstab_core.tensors.converting.tradeoffs import REST, choice_table
+from numstab_core.tensors.converting.tradeoffs import choice_table
 from numstab_core.ui.forms.scheme_form import KEEP_HELP
 from numstab_core.ui.forms.trade_offs import budget as budgets
 from numstab_core.ui.forms.trade_offs.budget import ChosenBudget
@@ -35,11 +36,12 @@ _CARD_BYTES = 4000  # at most, for the folder's README and its config's new sett
 
 
 class QuantisedPlanner:
-    """The `Planner` for the runtimes that load a folder from `quantize`."""
+    """The `Planner` for the runtimes that load what `quantize` writes."""
 
     def __init__(self, view: View, runtime: Runtime) -> None:
         self._view = view
         self._runtime = runtime
+        self._is_gguf = runtime.takes_one_file
         self._settings: QuantizeSettings | None = None
         self._problem = ""  # why the chosen settings are not valid
         self._search: QuantisedSearch | None = None
@@ -51,19 +53,12 @@ class QuantisedPlanner:
         options = linked("mix", usual, owner=self._runtime.name)
         formats = st.multiselect("Mix from", self._runtime.formats, default=usual, wrap=True, **options)
         with st.container(horizontal=True):
-            activations = st.selectbox(
-                "Activations",
-                (_WIDE, *(name for name in OFFERED_ACTIVATIONS if name != "mxfp8")),
-                format_func=lambda name: "not quantised" if name == _WIDE else name,
-                width=220,
-                **linked("activations", _WIDE),
-            )
+            activations = None if self._is_gguf else _choose_activations()
             owner = subject_of(self._view.answer.request)
             keep = st.text_input("Leave unquantised", help=KEEP_HELP, width=280, **linked("keep", "", owner))
             rounding = widgets.choose_one("Rounding", "rounding", ROUNDINGS)
         try:
-            rounded_inputs = None if activations == _WIDE else activations
-            self._settings = parse_quantize_settings(formats, rounded_inputs, rounding, tuple(keep.split()))
+            self._settings = parse_quantize_settings(formats, activations, rounding, tuple(keep.split()), self._is_gguf)
         except NumstabError as error:
             self._problem = str(error)
 
@@ -75,13 +70,16 @@ class QuantisedPlanner:
             return None
         self._search = quantised_search(answer, self._settings)
         if self._search is None:
-            unasked = runs_model_unasked(self._view) and not answer.layer_scores
+            is_first = all(scores.settings.is_for_gguf != self._is_gguf for scores in answer.layer_scores)
+            unasked = runs_model_unasked(self._view) and is_first
             why = "The model's layers have not been scored with these settings."
             status.offer(answer, ScoreLayers(self._settings), "Score them", unasked=unasked, why=why)
             return None
         return self._search.mixes
 
     def _bytes_beside_weights(self) -> int:
+        if self._is_gguf:
+            return 0
         sizes = written_sizes_of(self._view, as_one_file=False)
         return sizes.companion_bytes + sizes.component_bytes + _CARD_BYTES
 
@@ -90,9 +88,14 @@ class QuantisedPlanner:
         kinds = (
             [budgets.SIZE, budgets.BITS, budgets.ERROR] if search.costs.basis == "kl" else [budgets.SIZE, budgets.BITS]
         )
+        named_sizes = self._search.scores.named_sizes
+        if named_sizes:
+            kinds.insert(0, budgets.NAME)
         # Before any correction, so that a measurement does not move the budget that it was made for.
         uncorrected = self._search.scores.search(search.costs.formats[1:])
-        return budgets.choose_budget(uncorrected, kinds, self._view.run.thresholds, self._bytes_beside_weights())
+        return budgets.choose_budget(
+            uncorrected, kinds, self._view.run.thresholds, self._bytes_beside_weights(), named_sizes
+        )
 
     def propose(self, search: MixSearch, budget: ChosenBudget) -> Proposal:
         assert self._search
@@ -111,22 +114,24 @@ class QuantisedPlanner:
         if self._written:
             result = self._written.result
             point = (result.bytes, result.harm)
-            sentence = f"**{headline(result)}** That was measured with the folder, loaded by `from_pretrained`."
+            sentence = f"**{headline(result)}** numstab wrote it, and {how_it_ran(result.runtime)}."
             sentence += f" It has {format_counts(result.formats.values(), 'layer')}."
             if result.held_out.shortfall:
                 sentence += f"  \n**Why:** {plain(result.held_out.shortfall)} A larger budget may mend that.  \n"
         else:
             point = (mix.bytes, mix.error)
             limit = budgets.limit_of(search.costs, self._view.run.thresholds)
-            counts = format_counts((format for name, format in mix.formats.items() if name != REST), "layer group")
+            counts = format_counts(scores.formats_in(mix).values(), "layer" if self._is_gguf else "layer group")
             sentence = f"{estimate_sentence(search.costs, mix, budget, limit)} It would have {counts}."
-        if running_verdict(self._view.answer, "fp16") is Verdict.UNSAFE:
+        if running_verdict(self._view.answer, "fp16") is Verdict.UNSAFE and not self._is_gguf:
             sentence += " **Do not load it as float16**, in which this model is unsafe."
         notes += self._written.result.notes if self._written else scores.notes
         measured = [(model.result.bytes, model.result.harm) for model in self._search.models]
         return Proposal(mix, f"{sentence} {_floor_sentence(scores, search)}", " ".join(notes), point, measured)
 
     def _as_budget(self, budget: ChosenBudget) -> Budget:
+        if budget.name:
+            return Budget(like=budget.name)
         if budget.kind == budgets.SIZE:
             return Budget(size=max(int(budget.value) - self._bytes_beside_weights(), 1))
         return Budget(bits=budget.value) if budget.kind == budgets.BITS else Budget(max_kl=budget.value)
@@ -146,18 +151,31 @@ class QuantisedPlanner:
             st.button("Quantise and measure", type="primary", disabled=is_off, on_click=quantise)
 
     def show_mix(self, search: MixSearch, proposal: Proposal) -> None:
+        assert self._search
         assert self._settings
         if self._written:
-            st.subheader("The format of each layer in the folder", anchor=False)
+            st.subheader("The format that each layer was written in", anchor=False)
             widgets.table(pd.DataFrame(self._written.result.formats.items(), columns=["name", "format"]), "layers")
         else:
             st.subheader("The format that each layer would get", anchor=False)
             table = choice_table(search.costs, proposal.mix.choice).drop(columns="pinned")
+            table["format"] = table["name"].map(self._search.scores.formats_in(proposal.mix)).fillna(KEEP)
             widgets.table(table.sort_values("share", ascending=False, kind="stable"), "layers")
         st.caption(
             f"The page writes up to {size_text(written_files.MOST_BYTES)}. This writes any size, from your data:"
         )
         st.code(_command(self._settings, self._budget), language="sh", wrap_lines=True)
+
+
+def _choose_activations() -> str | None:
+    activations = st.selectbox(
+        "Activations",
+        (_WIDE, *(name for name in OFFERED_ACTIVATIONS if name != "mxfp8")),
+        format_func=lambda name: "not quantised" if name == _WIDE else name,
+        width=220,
+        **linked("activations", _WIDE),
+    )
+    return None if activations == _WIDE else str(activations)
 
 
 def _floor_sentence(scores: LayerScores, search: MixSearch) -> str:
@@ -172,11 +190,13 @@ def _floor_sentence(scores: LayerScores, search: MixSearch) -> str:
 
 def _command(settings: QuantizeSettings, budget: Budget) -> str:
     """The `numstab quantize` command that makes the same choices."""
-    words = ["numstab", "quantize", "MODEL", "quantised"]
+    words = ["numstab", "quantize", "MODEL", "quantised.gguf" if settings.is_for_gguf else "quantised"]
     if settings.formats:
         words += ["--formats", ",".join(settings.formats)]
     if budget.bits:
         words += ["--bits", str(budget.bits)]
+    if budget.like:
+        words += ["--size", budget.like]
     if budget.size:
         words += ["--size", f"{budget.size / 1e6:g}MB"]
     if budget.max_kl:

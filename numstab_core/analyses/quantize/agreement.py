@@ -1,0 +1,26 @@
+"""Holds a written model to what numstab measured before writing it."""
+
+import math
+
+from numstab_core.analyses.quantize.quantisation import figures_text
+from numstab_core.analyses.quantize.quantizer import harm_of
+from numstab_core.base.errors import NumstabError
+from numstab_core.results.outcome import Outcome
+from numstab_core.results.verdicts import Thresholds
+from numstab_core.rules.outputs import main_figures
+
+_AGREES = 1.5  # the written model's harm is within this factor. Rounding in 16 bits alone moves it by a tenth.
+
+
+def check_agrees(written: Outcome, emulated: Outcome, runtime: str, own_harm: float) -> None:
+    """Raise NumstabError if the written model does worse in its runtime than the same formats do in numstab.
+
+    `own_harm` is what that runtime's own rounding may add.
+    """
+    standard_error = math.hypot(written.errors.get("kl", 0), emulated.errors.get("kl", 0))
+    if not harm_of(written) <= _AGREES * harm_of(emulated) + 3 * standard_error + own_harm:
+        loaded, expected = (figures_text(main_figures(outcome, Thresholds())) for outcome in (written, emulated))
+        raise NumstabError(
+            f"Nothing was written, since {runtime} computes something else with this model: it has {loaded}, where "
+            f"the same formats should have {expected}."
+        )

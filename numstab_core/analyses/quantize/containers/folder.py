@@ -1,0 +1,85 @@
+"""A folder of compressed-tensors, as `quantize` writes it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from numstab_core.analyses.quantize.quantize_options import QuantizeSettings
+from numstab_core.analyses.quantize.scores import LayerGroup, LayerScores
+from numstab_core.analyses.quantize.writable_groups import writable_groups
+from numstab_core.engine.precision import IN_FP32, LayerFormats, expand_recipe
+from numstab_core.engine.quantised_layers import Calibration, Layer, LayerKind, formats_of
+from numstab_core.engine.schemes import is_calibrated
+from numstab_core.exporters.compressed_tensors.checkpoint_layout import (
+    CheckpointLayout,
+    loadable_format_for,
+    packed_bytes,
+)
+from numstab_core.exporters.compressed_tensors.folder_exporter import CompressedTensorsExporter
+from numstab_core.exporters.compressed_tensors.folder_writer import weight_bytes
+from numstab_core.models.sources.loaded_model import LoadedModel, StoredModel
+from numstab_core.models.sources.stored_weights import main_format
+from numstab_core.numerics.formats import FORMATS, FP32
+from numstab_core.results.skipped import Skipped
+from numstab_core.results.vocabulary import Recipe
+from numstab_core.tensors.converting.format_patterns import KEEP
+
+_BF16 = FORMATS["bf16"]
+
+
+class FolderContainer:
+    """The `Container` for transformers and vLLM. It allows what transformers can load."""
+
+    runtime = "transformers"
+    own_harm = 1e-6
+
+    def __init__(self, model: LoadedModel, settings: QuantizeSettings) -> None:
+        origin = model.origin or StoredModel(None, main_format(model.module.parameters()))
+        dtype = _BF16 if settings.needs_bf16 else origin.dtype
+        self._settings = settings
+        self._layout = CheckpointLayout(model.module, origin, dtype, tuple(settings.schemes.values()))
+        self._scale_type = _BF16 if dtype is FP32 else dtype
+        self.groups, self._notes = writable_groups(self._layout, settings, model.label)
+        self.ties: Mapping[str, str] = {}
+        self.arithmetic = IN_FP32 if dtype is FP32 else expand_recipe(Recipe.LOAD, dtype.name)
+        self.exporter = CompressedTensorsExporter(self._layout, model.torch_model)
+
+    def sizes(self) -> LayerScores:
+        layout = self._layout
+        return LayerScores(
+            settings=self._settings,
+            groups={name: self._sized_group(layers) for name, layers in self.groups.items()},
+            other_bytes=layout.other_bytes([layer for layers in self.groups.values() for layer in layers]),
+            stored_bytes=replace(layout, dtype=layout.origin.dtype).other_bytes([]),
+            dtype=layout.dtype.name,
+            stored_dtype=layout.origin.dtype.name,
+            notes=tuple(self._notes),
+            all_weights=sum(weight.numel() for weight in layout.model.parameters()),
+        )
+
+    def _sized_group(self, layers: list[Layer]) -> LayerGroup:
+        weights = {layer: self._layout.model.get_parameter(layer.weight) for layer in layers}
+        sizes = {KEEP: sum(layer.size * self._layout.type_of(weight).itemsize for layer, weight in weights.items())}
+        for name, scheme in self._settings.schemes.items():
+            format = loadable_format_for(layers, scheme.weights)
+            if format:
+                sizes[name] = sum(packed_bytes(layer, format, self._scale_type) for layer in layers)
+        return LayerGroup(weights=sum(layer.size for layer in layers), sizes=sizes, harms={})
+
+    def formats_of(self, group: str, layer: Layer, scheme: str, calibration: Calibration) -> LayerFormats:
+        wanted = self._settings.schemes[scheme]
+        weights = loadable_format_for(self.groups[group], wanted.weights)
+        assert weights
+        activations = wanted.activations
+        lacks_a_scale = is_calibrated(activations) and layer.weight not in calibration.inputs
+        if lacks_a_scale or layer.part is LayerKind.EXPERTS:  # transformers would not round an expert's inputs
+            activations = None
+        return formats_of(
+            layer, replace(wanted, weights=weights, activations=activations), calibration, self._scale_type
+        )
+
+    def bytes_written(self, written: Path) -> int:
+        return weight_bytes(written)
+
+    def unchecked(self, written: Path) -> list[Skipped]:
+        return []

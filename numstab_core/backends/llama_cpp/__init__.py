@@ -1,0 +1,1 @@
+"""Runs a GGUF file in llama.cpp."""

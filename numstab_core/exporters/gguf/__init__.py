@@ -1,0 +1,1 @@
+"""Writes a language model as the one file that llama.cpp runs."""

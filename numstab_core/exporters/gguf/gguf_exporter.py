@@ -1,0 +1,82 @@
+"""Writes a Hugging Face language model as a GGUF file, and opens that again: in llama.cpp, if it is there."""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+from numstab_core.backends.llama_cpp.library import HOW_TO_GET_IT, RUNTIME, find_library
+from numstab_core.backends.llama_cpp.llama_model import LlamaCppModel
+from numstab_core.backends.torch.memory import give_back_memory
+from numstab_core.backends.torch.torch_model import TorchModel
+from numstab_core.base.errors import NumstabError
+from numstab_core.base.progress import Progress
+from numstab_core.engine.executable import Executable
+from numstab_core.engine.precision import IN_FP32, Precision
+from numstab_core.exporters.gguf.gguf_layout import GgufLayout
+from numstab_core.exporters.gguf.gguf_writer import write_gguf
+from numstab_core.files.llama_cpp.tensor_names import ROPE_FACTORS
+from numstab_core.files.readers.gguf_model import read_metadata
+from numstab_core.files.sources.checkpoint import open_source
+from numstab_core.files.tensor import ReadOptions
+from numstab_core.files.writers.carrying import Notes
+from numstab_core.models.sources.gguf import tokenising
+from numstab_core.models.sources.gguf.gguf_comparison import compare_gguf
+from numstab_core.models.sources.gguf.gguf_model import model_of_gguf, rope_factors_in
+from numstab_core.models.sources.gguf.settings import CONTEXT, run_by
+from numstab_core.models.sources.gguf.text_differences import PLAIN_TEXTS, token_difference
+from numstab_core.models.sources.loaded_model import LoadedModel
+from numstab_core.results.skipped import Skipped
+
+OWN_KL = (
+    1e-3  # at most, from what llama.cpp holds in fp16 whatever the file's types: its KV cache, and attention's sums
+)
+_LABEL = "the written file"
+
+
+@dataclass(frozen=True)
+class GgufExporter:
+    """The `RunnableExporter` for GGUF. The Precision's `layers` say what each layer is written in."""
+
+    layout: GgufLayout
+    original: LoadedModel
+    library: Path | None = field(default_factory=find_library)  # llama.cpp's
+
+    @property
+    def runtime(self) -> str:
+        """Where `open` runs the file."""
+        return RUNTIME if self.library else "torch"
+
+    def write(self, formats: Precision, destination: Path, progress: Progress) -> Notes:
+        write_gguf(destination, self.layout, formats.layers, progress)
+        return {}
+
+    def open(self, precision: Precision, destination: Path) -> Executable:
+        """Without llama.cpp, the file is read back into torch, and runs there as it would in llama.cpp."""
+        give_back_memory()
+        if self.library:
+            return LlamaCppModel(self.library, destination, _LABEL)
+        checkpoint = open_source(destination, ReadOptions()).checkpoints[-1]
+        as_run = run_by(read_metadata(destination), rope_factors_in(checkpoint), self.layout.model.config)
+        decoded = model_of_gguf(checkpoint, as_run.config, self.layout.model, _LABEL)
+        return TorchModel(decoded.model, _LABEL).under(replace(IN_FP32, layers=decoded.inputs))
+
+    def unchecked(self, destination: Path) -> list[Skipped]:
+        """Check the written file's tokenizer, and list what its run cannot vouch for.
+
+        Raises NumstabError if llama.cpp splits plain text into other tokens than the original does.
+        """
+        layout = self.layout
+        unchecked = []
+        if self.library:
+            tokenise = LlamaCppModel(self.library, destination, _LABEL).tokenise
+            how = token_difference(self.original.task.processors.tokenizer, tokenise, PLAIN_TEXTS)
+            if how:
+                raise NumstabError(f"Nothing was written, since llama.cpp's tokenizer is not the original's: {how}.")
+        else:
+            tokenise = partial(tokenising.tokenise, layout.metadata)
+            unchecked.append(Skipped("Its run in llama.cpp", f"llama.cpp was not found. {HOW_TO_GET_IT}", unread=1))
+        as_run = run_by(layout.metadata, layout.constants.get(ROPE_FACTORS), layout.model.config)
+        comparison = compare_gguf(layout.metadata, as_run, self.original, tokenise, is_emulated=not self.library)
+        differences = (difference for difference in comparison.differences if difference.part != CONTEXT)
+        unchecked += [Skipped(f"The effect of its {other.part}", other.how, unread=1) for other in differences]
+        return [*unchecked, *comparison.unread]

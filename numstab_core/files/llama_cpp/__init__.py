@@ -1,0 +1,1 @@
+"""How llama.cpp names and lays out the tensors of a Hugging Face model."""
