@@ -23,6 +23,7 @@ from numstab_core.engine.schemes import Scheme
 from numstab_core.exporters.compressed_tensors.checkpoint_layout import CheckpointLayout, packed_bytes
 from numstab_core.exporters.compressed_tensors.folder_exporter import CompressedTensorsExporter
 from numstab_core.exporters.compressed_tensors.folder_loader import NotLoadableError
+from numstab_core.exporters.compressed_tensors.vllm_limits import vllm_notes
 from numstab_core.files.quantised.config import config_in
 from numstab_core.files.readers.safetensors import DTYPE_OF
 from numstab_core.files.sources.checkpoint import Checkpoint, Source
@@ -72,6 +73,8 @@ def convert_model(
     names_by_note = survey.notes | _notes_on_tensors(checkpoint, survey, formats, written)
     names_by_note["Copied as they are"] = [path.relative_to(folder).as_posix() for path in components]
     notes = [*note_sentences(names_by_note | stayed_behind), *refitted_notes(formats.asked.items())]
+    for_vllm = [(layer, Scheme(format.name, format)) for layer, format in formats.asked.items()]
+    notes += vllm_notes(for_vllm, layout.unquantised_experts(formats.asked))
     if formats.has_fp4:
         notes.append("fp4 loads only in bf16, so everything else is stored in bf16.")
     notes.append("from_pretrained loads it, with compressed-tensors.")

@@ -12,6 +12,7 @@ from numstab_core.exporters.compressed_tensors.checkpoint_layout import (
     CheckpointLayout,
     loadable_format_for,
 )
+from numstab_core.exporters.compressed_tensors.vllm_limits import vllm_notes
 
 _NOTED_UNQUANTISED_SHARE = 0.01  # of the weights; less is not worth a note
 EXPERT_FORMATS_NOTE = "All experts must share one format: fp8_e4m3:channel, or int4 or int8 without :asym."
@@ -90,3 +91,11 @@ def _notes_on_writable_groups(layout: CheckpointLayout, groups: dict[str, list[L
         yield "fp4 is among the formats, and loads only in bf16, so all that is not quantised is stored in bf16."
     if any(scheme.activations for scheme in layout.schemes) and EXPERTS in groups:
         yield "transformers does not round the inputs of experts, so only their weights are quantised."
+    for_vllm = [
+        (layer, scheme)
+        for group in groups.values()
+        for scheme in layout.schemes
+        if loadable_format_for(group, scheme.weights)
+        for layer in group
+    ]
+    yield from vllm_notes(for_vllm, layout.unquantised_experts(layers))

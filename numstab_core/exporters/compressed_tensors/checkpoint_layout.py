@@ -113,6 +113,25 @@ class CheckpointLayout:
             return []
         return matrices
 
+    @cached_property
+    def stored_module_names(self) -> dict[str, str]:
+        """The name in the files of each module that some runtime holds as a linear layer, by its name in the model."""
+        names = [name for name, module in self.model.named_modules() if _acts_as_linear(module)]
+        stored = {
+            layer.name: matrices[0].module
+            for layer, matrices in self.stored_matrices.items()
+            if layer.part is not LayerKind.EXPERTS
+        }
+        return {name: stored.get(name) or self._stored_name_of(name) for name in names}
+
+    def _stored_name_of(self, module: str) -> str:
+        """A module's name in the files, or its own if they do not hold its weight as one tensor."""
+        try:
+            (weight,) = as_stored(self.model, {f"{module}.weight": torch.empty(1, 1)})
+        except Exception:  # transformers splits the weight, or joins it with others
+            return module
+        return weight.removesuffix(".weight")
+
     def groups(self, layers: Iterable[Layer]) -> dict[str, list[Layer]]:
         """Split the layers into named groups, each of which must have one format."""
         layers = list(layers)
@@ -128,6 +147,11 @@ class CheckpointLayout:
         """The share of the weights of all linear layers, convolutions and experts that is not in these layers."""
         total = sum(layer.size for layer in self.layers if layer.part.is_usually_quantised)
         return max(1 - sum(layer.size for layer in quantised) / max(total, 1), 0.0)
+
+    def unquantised_experts(self, quantised: Iterable[Layer]) -> list[str]:
+        """The names that the original's files have for the experts' matrices that are not in these layers."""
+        stacks = {layer for layer in self.stored_matrices if layer.part is LayerKind.EXPERTS} - set(quantised)
+        return [matrix.module for layer in stacks for matrix in self.stored_matrices[layer]]
 
     def other_tensors(self, quantised: Iterable[Layer]) -> Iterator[tuple[str, Tensor, torch.dtype]]:
         """Yield each tensor that is stored beside these layers' weights, with its name and the type to store it in."""
@@ -172,6 +196,12 @@ class CheckpointLayout:
             for matrix in self.stored_matrices[layer]:
                 total += _MOST_TENSORS_PER_MATRIX * _header_bytes(f"{matrix.module}.weight_packed")
         return total
+
+
+def _acts_as_linear(module: nn.Module) -> bool:
+    """Whether the module multiplies by a matrix of its own, as a linear layer, a router or GPT-2's Conv1D does."""
+    weight = getattr(module, "weight", None)
+    return isinstance(weight, Tensor) and weight.dim() == 2 and not isinstance(module, nn.Embedding)
 
 
 def _is_packed(scheme: Scheme) -> bool:

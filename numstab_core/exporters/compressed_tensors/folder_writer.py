@@ -2,10 +2,9 @@
 
 import copy
 import json
-import re
 import shutil
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +22,7 @@ from numstab_core.base.progress import Progress
 from numstab_core.engine.precision import LayerFormats, Operand
 from numstab_core.engine.quantised_layers import Layer, LayerKind
 from numstab_core.exporters.compressed_tensors.checkpoint_layout import CheckpointLayout
+from numstab_core.exporters.compressed_tensors.module_patterns import ANY_EXPERT, module_patterns
 from numstab_core.files.sources.companions import CONFIG
 from numstab_core.files.writers.carrying import Notes, copy_companions, rewrite_config
 from numstab_core.models.sources.stored_weights import weight_files
@@ -32,7 +32,6 @@ from numstab_core.numerics.scaled.scale_rules import E4M3, is_integer, outer_sca
 from numstab_core.numerics.scaled.targets import parse_scaled
 
 _SHARD_BYTES = 500_000_000  # one shard is in memory at a time
-_ANY_EXPERT = r"re:.*\.experts\..*"
 
 
 def write_model(
@@ -155,23 +154,17 @@ def _static_input_scale(inputs: Operand) -> dict[str, Tensor]:
 
 def _quantization_config(layout: CheckpointLayout, formats: Mapping[Layer, LayerFormats]) -> QuantizationConfig:
     """The `quantization_config` of config.json: a scheme for each pair of formats, and the layers to leave alone."""
-    prefix = f"{layout.model.base_model_prefix}."
+    patterns = module_patterns(layout.stored_module_names, layout.model.base_model_prefix)
     groups = _layers_by_formats(formats)
     schemes = {}
     for number, layers in enumerate(groups):
-        targets = ["Linear"] if len(groups) == 1 else _target_patterns(layers, prefix)
+        targets = ["Linear"] if len(groups) == 1 else _target_patterns(layers, patterns)
         schemes[f"group_{number}"] = _quantization_scheme(formats[layers[0]], targets)
 
-    quantised = {layer.name for layer in formats}
-    ignored = [
-        _target_pattern(name, prefix) if name.startswith(prefix) else name
-        for name, module in layout.model.named_modules()
-        if isinstance(module, nn.Linear) and name not in quantised
-    ]
     packings = {scheme.format for scheme in schemes.values()}
     return QuantizationConfig(
         config_groups=schemes,
-        ignore=ignored,
+        ignore=_ignored_patterns(layout, formats, patterns),
         format=packings.pop() if len(packings) == 1 else "mixed-precision",
         quantization_status="compressed",
     )
@@ -189,16 +182,22 @@ def _layers_by_formats(formats: Mapping[Layer, LayerFormats]) -> list[list[Layer
     return list(groups.values())
 
 
-def _target_patterns(layers: list[Layer], prefix: str) -> list[str]:
-    patterns = [_target_pattern(layer.name, prefix) for layer in layers if layer.part is not LayerKind.EXPERTS]
-    if any(layer.part is LayerKind.EXPERTS for layer in layers):
-        return [_ANY_EXPERT, *patterns]
-    return patterns
+def _target_patterns(layers: list[Layer], patterns: Mapping[str, str]) -> list[str]:
+    targets = [patterns[layer.name] for layer in layers if layer.part is not LayerKind.EXPERTS]
+    return [ANY_EXPERT, *targets] if _has_experts(layers) else targets
 
 
-def _target_pattern(name: str, prefix: str) -> str:
-    """A pattern for one module, with or without the base model's prefix, so that it matches under any head or none."""
-    return f"re:({re.escape(prefix)})?{re.escape(name.removeprefix(prefix))}$"
+def _ignored_patterns(layout: CheckpointLayout, quantised: Collection[Layer], patterns: Mapping[str, str]) -> list[str]:
+    """All that stays unquantised and that a runtime may take for "Linear". vLLM takes routers and experts for that."""
+    quantised_names = {layer.name for layer in quantised}
+    ignored = [pattern for name, pattern in patterns.items() if name not in quantised_names]
+    if _has_experts(layout.layers) and not _has_experts(quantised):
+        ignored.append(ANY_EXPERT)
+    return ignored
+
+
+def _has_experts(layers: Iterable[Layer]) -> bool:
+    return any(layer.part is LayerKind.EXPERTS for layer in layers)
 
 
 def _write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
