@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 FLOORS ?= .venv-floors
+VLLM ?= .venv-vllm
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: run test test-browser test-models test-floors test-gpu audit lint bench screenshots
+.PHONY: run test test-browser test-models test-floors test-gpu test-vllm audit lint bench screenshots
 
 run: .venv/.installed
 	$(BIN)/numstab dashboard $(ARGS)
@@ -22,6 +23,9 @@ test-floors: $(FLOORS)/.installed
 
 test-gpu: .venv/.installed-dev
 	$(BIN)/pytest tests/gpu $(ARGS)
+
+test-vllm: .venv/.installed-dev $(VLLM)/.installed
+	OMP_NUM_THREADS=1 NUMSTAB_VLLM=$(abspath $(VLLM)) $(BIN)/pytest tests/vllm $(ARGS)
 
 audit: .venv/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.audit.rates $(ARGS)
@@ -53,6 +57,11 @@ screenshots: .venv/.installed-dev
 # One test runs the recorder under DeepSpeed. It lies apart, since transformers behaves differently beside it.
 .venv/deepspeed: | .venv/.installed-dev
 	$(BIN)/pip install --quiet --no-deps --target $@ deepspeed==0.20.4 einops==0.8.2 hjson==3.1.0 py-cpuinfo==9.0.0
+
+# vLLM lies apart, without its GPU libraries, and takes torch and transformers from .venv.
+$(VLLM)/.installed: tests/vllm/requirements.txt | .venv/.installed-dev
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VLLM) --requirement $<
+	touch $@
 
 $(FLOORS)/.installed: pyproject.toml requirements-dev.txt tests/floors.py
 	$(PYTHON) -m venv $(FLOORS)
