@@ -171,7 +171,8 @@ def _add_generations(
     reference: Executable, evaluations: Sequence[Evaluation], task: Scoring, batches: Sequence[Any]
 ) -> None:
     """Have the reference generate text once, and then each candidate that can."""
-    if not batches or not isinstance(reference, Generating):
+    can_generate = any(isinstance(evaluation.candidate, Generating) for evaluation in evaluations)
+    if not (batches and can_generate and isinstance(reference, Generating)):
         return
     expected = reference.generate(batches, task.generate)
     if expected is None:

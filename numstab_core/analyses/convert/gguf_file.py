@@ -6,7 +6,7 @@ from pathlib import Path
 
 from numstab_core.analyses.convert.cast_survey import survey_casts
 from numstab_core.analyses.convert.conversion import Conversion
-from numstab_core.analyses.quantize.agreement import check_agrees
+from numstab_core.analyses.quantize.agreement import check_agrees, doubts_about_generating
 from numstab_core.analyses.quantize.quantisation import figures_text, how_it_ran
 from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import CPU
@@ -79,7 +79,8 @@ def convert_to_gguf(
         evaluation, emulated = evaluate(model.executable, candidates, model.task, model.batches, generate=False)
         if emulated.outcome().scored:
             check_agrees(evaluation.outcome(), emulated.outcome(), exporter.runtime, OWN_KL)
-        judgement = judge(evaluation, Thresholds(), unread=(*model.unread, *exporter.unchecked(written)))
+        doubts = doubts_about_generating(evaluation.outcome(), emulated.outcome(), Thresholds())
+        judgement = judge(evaluation, Thresholds(), unread=(*model.unread, *exporter.unchecked(written), *doubts))
         size = written.stat().st_size
 
     figures = main_figures(judgement.output.outcome, Thresholds())

@@ -6,8 +6,10 @@ from numstab_core.analyses.quantize.quantisation import figures_text
 from numstab_core.analyses.quantize.quantizer import harm_of
 from numstab_core.base.errors import NumstabError
 from numstab_core.results.outcome import Outcome
+from numstab_core.results.skipped import Skipped
 from numstab_core.results.verdicts import Thresholds
-from numstab_core.rules.outputs import main_figures
+from numstab_core.results.vocabulary import Verdict
+from numstab_core.rules.outputs import OUTPUT, OutputCase, main_figures
 
 _AGREES = 1.5  # the written model's harm is within this factor. Rounding in 16 bits alone moves it by a tenth.
 
@@ -24,3 +26,16 @@ def check_agrees(written: Outcome, emulated: Outcome, runtime: str, own_harm: fl
             f"Nothing was written, since {runtime} computes something else with this model: it has {loaded}, where "
             f"the same formats should have {expected}."
         )
+
+
+def doubts_about_generating(written: Outcome, emulated: Outcome, thresholds: Thresholds) -> list[Skipped]:
+    """An open question, if a GGUF file is safe in llama.cpp's run but not with its activations rounded.
+
+    A build with BLAS leaves the activations of a long prompt unrounded, and rounds them as it generates.
+    """
+    is_safe = [OUTPUT.verdict(OutputCase(outcome, thresholds, "")) is Verdict.SAFE for outcome in (written, emulated)]
+    if is_safe != [True, False]:
+        return []
+    figures = figures_text(main_figures(emulated, thresholds))
+    reason = f"llama.cpp then always rounds activations too, which in torch gives {figures}"
+    return [Skipped("Its error as it generates", reason, unread=1)]

@@ -1,6 +1,6 @@
 """Estimates what each format would do to the output in one layer, and rounds that layer. See docs/quantising.md."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 import torch
@@ -13,6 +13,7 @@ from numstab_core.backends.torch.error_feedback import (
     output_moments,
     rounded_with_feedback,
 )
+from numstab_core.backends.torch.fast_product import fast_product
 from numstab_core.backends.torch.interception.sampling import LayerSample, LayerSamples, VocabularySample
 from numstab_core.backends.torch.precision.operand_rounding import matrix_of, rounded_activations, store_rounded
 from numstab_core.engine.precision import LayerFormats, Operand
@@ -27,6 +28,7 @@ _TOKENS_AT_ONCE = 256
 # The share of the harm that is left once the feedback between rows has followed that between columns. It is the same
 # for all layers, since an estimate for each follows the data's domain, and chooses mixes that do worse on others.
 _LEFT_BY_ROWS = 0.85
+_ENOUGH_TOKENS = 2048  # for the scores, and for the feedback between rows. That between columns gains from all.
 _DRAWN_ROWS = 1024
 _CHECKED = 0.25  # of a sample, on which feedback that was fitted to the rest is tried
 
@@ -36,7 +38,7 @@ def harms_of(
 ) -> dict[str, float]:
     """The estimated harm of each choice of formats, by its name: that of the weights plus that of the inputs."""
     harms = dict.fromkeys(choices, 0.0)
-    for _, matrix, sample in _matrices(layer, weight, samples):
+    for _, matrix, sample in _matrices(layer, weight, samples, _ENOUGH_TOKENS):
         if sample is None:
             continue
         if isinstance(sample, VocabularySample):
@@ -49,7 +51,7 @@ def harms_of(
             rounded = torch.from_numpy(_grid(matrix, operand, energies).rounded(matrix.numpy()))
             weight_harms[operand] = share_left * sensitivity.harm_of(rounded.sub_(matrix))
         input_operands = {formats.inputs for formats in choices.values() if formats.inputs}
-        input_harms = {operand: _harm_of_inputs(matrix, sample, operand) for operand in input_operands}
+        input_harms = _harms_of_inputs(matrix, sample, input_operands)
         for name, formats in choices.items():
             harms[name] += weight_harms[formats.weights] if formats.weights else 0
             harms[name] += input_harms[formats.inputs] if formats.inputs else 0
@@ -90,17 +92,18 @@ def round_with_feedback(layer: Layer, weight: Tensor, samples: LayerSamples, for
             grid = _grid(matrix, formats.weights, None)
             rounded = torch.from_numpy(grid.rounded(matrix.numpy()))
         else:
-            outputs = output_moments(sample) if isinstance(sample, LayerSample) else None
+            fewer = samples.of(layer.weight, index, _ENOUGH_TOKENS)
+            outputs = output_moments(fewer) if isinstance(fewer, LayerSample) else None
             grid = _grid(matrix, formats.weights, inputs.energies)
             rounded = rounded_with_feedback(matrix, grid, inputs, outputs)
         store_rounded(formats.rounded_in, index, grid, rounded)
 
 
 def _matrices(
-    layer: Layer, weight: Tensor, samples: LayerSamples
+    layer: Layer, weight: Tensor, samples: LayerSamples, about: int | None = None
 ) -> Iterator[tuple[int, Tensor, LayerSample | VocabularySample | None]]:
     for index in range(layer.matrices[0]):
-        yield index, matrix_of(weight, layer.form, index).float().contiguous(), samples.of(layer.weight, index)
+        yield index, matrix_of(weight, layer.form, index).float().contiguous(), samples.of(layer.weight, index, about)
 
 
 def _grid(matrix: Tensor, operand: Operand, energies: Tensor | None) -> AnyGrid:
@@ -123,7 +126,7 @@ def _sensitivity(sample: LayerSample) -> WeightSensitivity:
     """The matrix's sensitivity, from the gradients that the sample gives it part by part."""
     sensitivity = WeightSensitivity()
     for part in _parts(sample):
-        sensitivity.add(part.gradients.T @ part.inputs)
+        sensitivity.add(fast_product(part.gradients.T, part.inputs))
     return sensitivity
 
 
@@ -139,6 +142,11 @@ def _left_by_feedback(sample: LayerSample) -> float:
     return _LEFT_BY_ROWS * after / before if before else 1.0
 
 
-def _harm_of_inputs(matrix: Tensor, sample: LayerSample, operand: Operand) -> float:
-    errors = rounded_activations(sample.inputs, -1, operand).sub_(sample.inputs)
-    return float(errors.mul_(sample.gradients @ matrix).sum(1).square().sum())
+def _harms_of_inputs(matrix: Tensor, sample: LayerSample, operands: Collection[Operand]) -> dict[Operand, float]:
+    harms = dict.fromkeys(operands, 0.0)
+    for part in _parts(sample) if operands else ():
+        input_gradients = fast_product(part.gradients, matrix)
+        for operand in operands:
+            errors = rounded_activations(part.inputs, -1, operand).sub_(part.inputs)
+            harms[operand] += float(errors.mul_(input_gradients).sum(1).square().sum())
+    return harms

@@ -67,6 +67,6 @@ class MeasuredSearch:
             stage = stage_progress(self._progress, 1 - left, 1 - 0.3 * left)
             precision = self._quantizer.rounded(mix.formats, stage)
             stage(1, "Measuring the mix on held-out inputs")
-            outcome = self._quantizer.measure(precision, self._quantizer.data.held_out)
+            outcome = self._quantizer.measure(precision)
             self._measured[key] = MeasuredMix(mix, precision, outcome)
         return self._measured[key]

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from numstab_core.analyses.quantize.agreement import check_agrees
+from numstab_core.analyses.quantize.agreement import check_agrees, doubts_about_generating
 from numstab_core.analyses.quantize.measured_search import MeasuredMix, MeasuredSearch
 from numstab_core.analyses.quantize.model_card import write_card
 from numstab_core.analyses.quantize.quantisation import Quantisation
@@ -159,10 +159,13 @@ def quantize_loaded(
             )
             if not budget.max_kl or harm_of(evaluation.outcome()) <= budget.max_kl or chosen.harm > aim * budget.max_kl:
                 break
+        unchecked = [*quantizer.container.unchecked(written)]
+        if settings.is_for_gguf:
+            unchecked += doubts_about_generating(evaluation.outcome(), chosen.outcome, thresholds)
         judgement = judge(
             evaluation,
             thresholds,
-            unread=(*model.unread, *quantizer.container.unchecked(written)),
+            unread=(*model.unread, *unchecked),
             progress=stage_progress(progress, 0.95, 1, "Checking the range of its values"),
         )
         result = _result(written, destination, quantizer, scores, chosen, judgement, scores.in_bytes(budget))
@@ -206,6 +209,7 @@ def _write_and_evaluate(
             quantizer.model.task,
             quantizer.data.held_out,
             stage_progress(progress, 0.4, 1),
+            quantizer.held_out_run,
         )
     except NumstabError as error:
         raise NumstabError(f"Nothing was written, as {error}") from error

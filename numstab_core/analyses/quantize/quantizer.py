@@ -2,7 +2,7 @@
 
 import shutil
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -20,11 +20,12 @@ from numstab_core.analyses.trace.calibration import fused_ranges, run_calibratio
 from numstab_core.backends.torch.interception.sampling import LayerSamples, ProductKeeper, sampled_bytes
 from numstab_core.backends.torch.memory import give_back_memory
 from numstab_core.backends.torch.precision.hugging_face import is_pretrained
+from numstab_core.backends.torch.remembered_run import RememberedRun
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted
 from numstab_core.base.progress import Progress, stage_progress
-from numstab_core.engine.evaluate import measure
+from numstab_core.engine.evaluate import evaluate, measure
 from numstab_core.engine.executable import Outputs
 from numstab_core.engine.precision import IN_FP32, LayerFormats, Precision
 from numstab_core.engine.quantised_layers import Calibration, Layer, with_ties
@@ -33,6 +34,8 @@ from numstab_core.models.inputs.prompt import DataPath
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.results.outcome import Outcome
 from numstab_core.tensors.converting.format_patterns import KEEP
+
+_BATCHES_BETWEEN_TRIMS = 8  # taking memory back from the system costs a fifth of a batch's time
 
 
 class Quantizer:
@@ -60,6 +63,7 @@ class Quantizer:
         self.groups = self.container.groups
         self.sizes = self.container.sizes()
         self.data = calibration_data(model.batches, self._most_tokens())
+        self.held_out_run = RememberedRun(self.reference, self.data.held_out)
         self._samples = LayerSamples(scratch, self._all_layers(), self.container.ties)
         self._own_text: list[Batch] = []
         self._rounded: dict[tuple[Layer, str], LayerFormats] = {}
@@ -84,7 +88,8 @@ class Quantizer:
         for index, batch in enumerate(batches):
             progress(index / len(batches), f"Running input {index + 1:,} of {len(batches):,}, forwards and backwards")
             self._sample_one(batch, seed=index)
-            give_back_memory()
+            if (len(batches) - 1 - index) % _BATCHES_BETWEEN_TRIMS == 0:
+                give_back_memory()
 
     def _sample_one(self, batch: Batch, seed: int) -> None:
         task, label = self.model.task, self.model.label
@@ -118,8 +123,11 @@ class Quantizer:
         if not any(group.takes_a_format for group in groups.values()):
             raise NumstabError(f"The inputs reach none of the layers of {self.model.label} that can be quantised.")
         progress(0.95, f"Running the model as it is, in {sized.dtype}")
-        is_exact = self.container.arithmetic == IN_FP32  # then one batch shows as much as all
-        floor = self.measure(self.container.arithmetic, self.data.held_out[: 1 if is_exact else None])
+        arithmetic = self.container.arithmetic
+        if arithmetic == IN_FP32:  # it is exact, so one batch shows as much as all
+            floor = measure(self.reference, self.reference, self.model.task, self.data.held_out[:1])
+        else:
+            floor = self.measure(arithmetic)
         if not floor.scored:
             raise NumstabError(
                 f"{self.model.label} gives {floor.status.summary} in {sized.dtype}, before any layer is quantised. "
@@ -171,9 +179,15 @@ class Quantizer:
         layers = {layer.weight: self._rounded[layer, mix[name]] for name, layer in chosen}
         return replace(self.container.arithmetic, layers=with_ties(layers, self.container.ties))
 
-    def measure(self, precision: Precision, batches: Sequence[Batch]) -> Outcome:
+    def measure(self, precision: Precision) -> Outcome:
+        """The figures on the held-out inputs."""
         give_back_memory()
-        return measure(self.reference, self.reference.under(precision), self.model.task, batches)
+        candidates = [self.reference.under(precision)]
+        task, batches = self.model.task, self.data.held_out
+        (evaluation,) = evaluate(
+            self.reference, candidates, task, batches, generate=False, reference_run=self.held_out_run
+        )
+        return evaluation.outcome()
 
 
 def _container_for(model: LoadedModel, settings: QuantizeSettings, template: DataPath | None) -> Container:

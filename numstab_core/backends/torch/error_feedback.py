@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from numstab_core.backends.torch.fast_product import fast_product
 from numstab_core.backends.torch.interception.sampling import LayerSample, VocabularySample
 from numstab_core.numerics.scaled.feedback import ColumnRounder
 from numstab_core.numerics.scaled.grid import AnyGrid
@@ -15,6 +16,7 @@ FEWEST_TOKENS = 16  # with fewer, a matrix is rounded to nearest
 # Columns and rows are rounded in runs, and the errors of a run reach the later ones in one product.
 _COLUMNS_AT_ONCE = 64
 _RUNS_OF_ROWS = 8
+_CHANNELS_AT_ONCE = 512
 _ROWS_WITHOUT_FEEDBACK = 2048
 
 # A few thousand tokens give a rough picture of the moments, so it is drawn towards independent channels.
@@ -58,9 +60,8 @@ def input_moments(sample: LayerSample | VocabularySample) -> SecondMoments:
 
 def output_moments(sample: LayerSample) -> SecondMoments:
     """The second moments of the gradients of a matrix's outputs."""
-    return SecondMoments.of(
-        torch.nn.functional.normalize(sample.gradients, eps=1e-30) * _importance(sample), _OUTPUT_DAMPING
-    )
+    sizes = sample.gradients.norm(dim=1, keepdim=True).clamp_(min=1e-30)
+    return SecondMoments.of(sample.gradients * (_importance(sample) / sizes), _OUTPUT_DAMPING)
 
 
 @dataclass(frozen=True)
@@ -77,9 +78,8 @@ class ErrorFeedback:
     @staticmethod
     def of(side: SecondMoments) -> "ErrorFeedback":
         sizes, order = side.energies.sqrt().sort(stable=True)  # rising, and flipped below
-        scaled = side.rows.index_select(1, order).div_(sizes).numpy()
-        moments = torch.from_numpy(scaled.T @ scaled)  # NumPy computes only one triangle
-        moments.diagonal().fill_(1 + _SHRINKING * len(order) / len(scaled) + _LEAST_SHRINKING)
+        moments = _lower_moments(side.rows.T.index_select(0, order).div_(sizes[:, None]))
+        moments.diagonal().fill_(1 + _SHRINKING * len(order) / len(side.rows) + _LEAST_SHRINKING)
         lower = torch.linalg.cholesky(moments, out=moments).mul_(sizes[:, None])
         return ErrorFeedback(order.flip(0), lower.div_(lower.diagonal().clone()).flip(0, 1))
 
@@ -100,10 +100,19 @@ class ErrorFeedback:
             run = slice(start, start + length)
             if start not in self._spreads:
                 self._spreads[start] = self.unit[run, run].inverse().contiguous()
-            lines[run] += self._spreads[start].T @ (self.unit[:start, run].T @ changes[:start])
+            lines[run] += self._spreads[start].T @ fast_product(self.unit[:start, run].T, changes[:start])
             round_in_place(lines[run], self.order[run], self._spreads[start])
             changes[run] -= lines[run]
         return lines.index_select(0, self.order.argsort())
+
+
+def _lower_moments(channels: Tensor) -> Tensor:
+    """`channels @ channels.T`, of which only the lower triangle is filled in. That is all that Cholesky reads."""
+    moments = channels.new_zeros(len(channels), len(channels))
+    for start in range(0, len(channels), _CHANNELS_AT_ONCE):
+        stop = start + _CHANNELS_AT_ONCE
+        moments[start:, start:stop] = fast_product(channels[start:], channels[start:stop].T)
+    return moments
 
 
 def rounded_with_feedback(

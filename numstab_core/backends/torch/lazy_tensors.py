@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from numstab_core.backends.torch.fast_product import fast_product
 from numstab_core.backends.torch.private import COPY_OP, empty_wrapper, tree_map, written_arguments
 from numstab_core.base.errors import NumstabError
 
@@ -178,14 +179,14 @@ def _product_in_pieces(bias: Tensor | None, x: Tensor, matrix: Tensor) -> Tensor
     result = x.new_empty(len(x), matrix.shape[1])
     if matrix.stride(0) == 1:  # its columns lie together
         for columns, piece in _pieces(matrix, matrix.source.T):
-            torch.mm(x, piece.T, out=result[:, columns])
+            result[:, columns] = fast_product(x, piece.T)
         return result if bias is None else result.add_(bias)
     if bias is None:
         result.zero_()
     else:
         result.copy_(bias)
     for rows, piece in _pieces(matrix, matrix.source):
-        result.addmm_(x[:, rows], piece)
+        result += fast_product(x[:, rows], piece)
     return result
 
 

@@ -163,3 +163,9 @@ def cuda_autocast_allowed() -> Iterator[None]:
 def eagerly() -> AbstractContextManager[Any]:
     """A context in which compiled code runs as it was written. If there is none, the compiler is not loaded."""
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
+def onednn_linear(inputs: Tensor, weight: Tensor) -> Tensor:
+    """`inputs @ weight.T` by oneDNN. Its public way in, `to_mkldnn`, copies both operands and the result."""
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")
+    return result

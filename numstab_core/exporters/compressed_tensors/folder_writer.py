@@ -109,6 +109,7 @@ def _packed_tensors(layout: CheckpointLayout, layer: Layer, formats: LayerFormat
     weight = layout.model.get_parameter(layer.weight)
     for matrix in layout.stored_matrices[layer]:
         grid, values = rounded_with_grid(weight, formats, matrix.index)
+        assert isinstance(grid, Grid)
         scales = _weight_scales(grid, formats.weights)
         if layer.part is LayerKind.EXPERTS:
             scales = {name: by_row[matrix.rows] for name, by_row in scales.items()}

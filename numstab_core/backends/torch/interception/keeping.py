@@ -78,12 +78,18 @@ class ValueKeeper(Interceptor):
                 result = call.with_value(result, lambda tensor: tensor + self._zero)
                 value = call.real_or_complex_value(result)
                 assert value is not None
+        if not self.needs(call):
+            return result
         kept = self.ops[call.key] = self.keep(value)
         kept.edge = get_gradient_edge(value) if value.requires_grad else None
         kept.constants = call.constants
         if self.block:
             self.block.keys.add(call.key)
         return result
+
+    def needs(self, call: Call) -> bool:
+        """Whether an op's result and its gradient are kept. A tracer needs them all."""
+        return True
 
     def forget(self) -> None:
         """Lets go of autograd's graph, which holds this keeper in turn."""

@@ -63,6 +63,8 @@ class _Rows(NamedTuple):
     batch: int
     matrices: Tensor  # which one each row met
     input_width: int  # the columns after these hold the gradients
+    width: int
+    start: int  # in the file
 
 
 class LayerSamples:
@@ -112,38 +114,57 @@ class LayerSamples:
         return inputs * squares.sum(1, keepdim=True).sqrt()
 
     def _append(self, name: str, inputs: Tensor, gradients: Tensor, matrices: Tensor) -> None:
-        self._rows[name].append(_Rows(batch=len(self.shares) - 1, matrices=matrices, input_width=inputs.shape[1]))
         rows = torch.cat([inputs.bfloat16(), gradients.bfloat16()], 1).nan_to_num_(0, 0, 0)
         with self._files[name].open("ab") as file:
+            batch = len(self.shares) - 1
+            self._rows[name].append(_Rows(batch, matrices, inputs.shape[1], width=rows.shape[1], start=file.tell()))
             file.write(rows.cpu().view(torch.int16).numpy().data)
 
-    def of(self, name: str, matrix: int) -> LayerSample | VocabularySample | None:
-        """Reads the sample of one of a weight's matrices. None if no input has reached it."""
+    def of(self, name: str, matrix: int, about: int | None = None) -> LayerSample | VocabularySample | None:
+        """Reads the sample of one of a weight's matrices. None if no input has reached it.
+
+        If it has far more than `about` tokens, only every few batches are read, and they stand for the others too.
+        """
         calls = self._rows.get(name)
         if not calls:
             return None
-        met_it = torch.cat([call.matrices for call in calls]) == matrix
-        if not met_it.any():
+        counts = [int((call.matrices == matrix).sum()) for call in calls]
+        met = sorted({call.batch for call, count in zip(calls, counts, strict=True) if count})
+        if not met:
             return None
-        batches = torch.cat([torch.full_like(call.matrices, call.batch) for call in calls])[met_it]
-        stored = np.memmap(self._files[name], np.int16, "r").reshape(len(met_it), -1)
-        rows = torch.from_numpy(np.asarray(stored[met_it.numpy()])).view(torch.bfloat16)
+        chosen = met[:: max(round(sum(counts) / about), 1)] if about else met
+        rows, batches = self._read(name, matrix, set(chosen))
         width = calls[0].input_width
-        shares = torch.tensor(self.shares)[batches, None] / sum(self.shares)
+        of_each = torch.tensor(self.shares)
+        shares = of_each[batches, None] / of_each.sum() * (of_each[met].sum() / of_each[chosen].sum())
         if name in self._row_energies:
             energies = self._row_energies[name]
             return VocabularySample(rows.float().mul_(shares.sqrt()), (energies / energies.sum()).nan_to_num_(0))
         gradients = rows[:, width:].float().mul_(shares.sqrt())
         return LayerSample(inputs=rows[:, :width].float(), gradients=gradients, batches=batches)
 
+    def _read(self, name: str, matrix: int, batches: Collection[int]) -> tuple[Tensor, Tensor]:
+        """The rows that met a matrix in these batches, and the batch of each."""
+        rows, numbers = [], []
+        for call in self._rows[name]:
+            met_it = call.matrices == matrix
+            if call.batch in batches and met_it.any():
+                first, last = met_it.nonzero()[[0, -1], 0].tolist()  # an expert's rows lie together
+                offset = call.start + first * call.width * _BYTES_OF_A_VALUE
+                stored = np.fromfile(self._files[name], np.int16, (last + 1 - first) * call.width, offset=offset)
+                span = torch.from_numpy(stored).view(torch.bfloat16).view(-1, call.width)
+                rows.append(span if len(span) == met_it.sum() else span[met_it[first : last + 1]])
+                numbers.append(torch.full((len(rows[-1]),), call.batch))
+        return torch.cat(rows), torch.cat(numbers)
+
 
 class ProductKeeper(ValueKeeper):
-    """A ValueKeeper that also keeps the inputs of the layers with these weights."""
+    """A ValueKeeper that keeps only the inputs and the results of the layers with these weights."""
 
     def __init__(
         self, names: Collection[str], model: nn.Module, device: torch.device, differentiate: bool, room: float
     ) -> None:
-        super().__init__(model, device, differentiate, room)
+        super().__init__(model, device, differentiate, 2 * room)  # its few gradients leave their room to the values
         self._weights = WeightUses(model, names)
         self.products: list[tuple[OpKey, WeightUse, ReferenceValue, Tensor]] = []  # with each row's matrix
 
@@ -161,6 +182,9 @@ class ProductKeeper(ValueKeeper):
                 matrices = experts_of(call, use, inputs.numel() // inputs.shape[use.inputs.axis])
                 self.products.append((call.key, use, self.keep(inputs), matrices))
         return super().handle(call)
+
+    def needs(self, call: Call) -> bool:
+        return bool(self.products) and self.products[-1][0] == call.key
 
     def forget(self) -> None:
         self.products.clear()
