@@ -2,21 +2,25 @@ PYTHON ?= python3
 BIN := .venv/bin
 FLOORS ?= .venv-floors
 VLLM ?= .venv-vllm
+LLAMA_CPP ?= .venv/llama.cpp
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: run test test-browser test-models test-floors test-gpu test-vllm audit lint bench screenshots
+.PHONY: run test test-browser test-models test-runtimes test-floors test-gpu test-vllm audit lint bench screenshots
 
 run: .venv/.installed
 	$(BIN)/numstab dashboard $(ARGS)
 
 test: .venv/.installed-dev .venv/deepspeed
-	$(PYTEST) -m "not models and not browser" $(ARGS)
+	$(PYTEST) -m "not models and not browser and not runtimes" $(ARGS)
 
 test-browser: .venv/.installed-dev
 	$(PYTEST) -m browser $(ARGS)
 
 test-models: .venv/.installed-dev
 	$(PYTEST) -m models $(ARGS)
+
+test-runtimes: .venv/.installed-dev $(LLAMA_CPP)
+	NUMSTAB_TEST_LLAMA_CPP=$(abspath $(LLAMA_CPP)) $(PYTEST) -m runtimes $(ARGS)
 
 test-floors: $(FLOORS)/.installed
 	OMP_NUM_THREADS=1 NUMBA_CACHE_DIR=$(FLOORS)/numba $(FLOORS)/bin/python -m tests.floors test $(ARGS)
@@ -57,6 +61,10 @@ screenshots: .venv/.installed-dev
 # One test runs the recorder under DeepSpeed. It lies apart, since transformers behaves differently beside it.
 .venv/deepspeed: | .venv/.installed-dev
 	$(BIN)/pip install --quiet --no-deps --target $@ deepspeed==0.20.4 einops==0.8.2 hjson==3.1.0 py-cpuinfo==9.0.0
+
+# To test another build, give its folder as LLAMA_CPP.
+$(LLAMA_CPP): | .venv/.installed-dev
+	micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge 'llama.cpp=9222=cpu*'
 
 # vLLM lies apart, without its GPU libraries, and takes torch and transformers from .venv.
 $(VLLM)/.installed: tests/vllm/requirements.txt | .venv/.installed-dev

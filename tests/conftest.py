@@ -1,6 +1,7 @@
 import gc
 import os
 from functools import partial
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -23,10 +24,28 @@ def own_state_folder(tmp_path_factory):
     os.environ["NUMSTAB_RESULTS"] = str(tmp_path_factory.mktemp("results"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def without_llama_cpp():
+    """Only a test that asks for `llama_cpp` gets it, whatever is on the developer's PATH."""
+    os.environ["NUMSTAB_LLAMA_CPP"] = "none"
+
+
+@pytest.fixture
+def llama_cpp(monkeypatch):
+    """Has numstab find llama.cpp, and gives the folder of its programs."""
+    folder = os.environ.get("NUMSTAB_TEST_LLAMA_CPP")
+    if not folder:
+        pytest.skip("It needs llama.cpp, which `make test-runtimes` installs.")
+    monkeypatch.setenv("NUMSTAB_LLAMA_CPP", folder)
+    return Path(folder, "bin")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "hub_model" in item.fixturenames:
+        if "llama_cpp" in item.fixturenames:
+            item.add_marker("runtimes")
+        elif "hub_model" in item.fixturenames:
             item.add_marker("models")
         elif "browser" in item.fixturenames:
             item.add_marker("browser")

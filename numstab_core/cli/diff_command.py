@@ -32,7 +32,7 @@ from numstab_core.results.verdicts import Thresholds
 
 def diff(
     reference: ModelArgument,
-    candidates: Annotated[
+    candidate: Annotated[
         list[str] | None,
         typer.Argument(help="Another such model, or a quantised checkpoint or GGUF file of it. Several are ranked."),
     ] = None,
@@ -59,7 +59,7 @@ def diff(
 ) -> None:
     """Run two models on the same inputs, and name each module that computes something else."""
     thresholds = thresholds_given(risky_kl, unsafe_kl, risky_sqnr_db, unsafe_sqnr_db, min_headroom_bits)
-    candidates = candidates or []
+    candidates = candidate or []
     if output and len(candidates) > 1:
         raise NumstabError("--output saves the result of one candidate. For several, use --json.")
     with working() as progress, redirect_stdout(sys.stderr):

@@ -228,3 +228,9 @@ def test_is_flattened_by_fsdp():
 
     _common_utils._set_fsdp_flattened(weight := torch.ones(1))
     assert (private.is_flattened_by_fsdp(weight), private.is_flattened_by_fsdp(torch.ones(1))) == (True, False)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="This torch has no oneDNN.")
+def test_onednn_linear():
+    inputs, weight = torch.randn(64, 50).T, torch.randn(64, 70).T
+    torch.testing.assert_close(private.onednn_linear(inputs, weight), inputs @ weight.T)
