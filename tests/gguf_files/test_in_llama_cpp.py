@@ -99,7 +99,7 @@ def test_numstab_tokenises_a_file_as_llama_cpp_does(llama_cpp, tmp_path, name):
         ("qwen3", {}, {"output.weight": None}),
         ("qwen3_moe", {".expert_used_count": 1}, {}),
         ("gemma3", {".attention.sliding_window": 3}, {}),
-        ("gemma3", {".attention.sliding_window_pattern": None}, {}),
+        ("gemma3", {".attention.sliding_window_pattern": 3}, {}),
         ("gemma3", {".rope.freq_base_swa": None, ".final_logit_softcapping": 2.0}, {}),
     ],
 )

@@ -28,6 +28,7 @@ from numstab_core.files.writers.notes import note_sentences
 from numstab_core.models.inputs.prompt import DataPath
 from numstab_core.models.sources.gguf.originals import originals_of
 from numstab_core.models.sources.loaded_model import LoadedModel
+from numstab_core.numerics.formats import FP32
 from numstab_core.numerics.scaled.targets import GGML_FORMATS, GgmlFormat, Target, bytes_in
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.rules.outputs import main_figures
@@ -109,7 +110,9 @@ def _formats(layout: GgufLayout, by_pattern: Mapping[str, str]) -> dict[Layer, T
     for layer in layout.layers:
         pattern = pattern_of.get(layer.weight)
         name = by_pattern[pattern] if pattern else KEEP
-        if name in GGML_FORMATS and pattern != "*":
+        if layout.is_positions(layer) and pattern == "*":
+            formats[layer] = FP32
+        elif name in GGML_FORMATS and pattern != "*":
             formats[layer] = layout.format_for(layer, GGML_FORMATS[name]) or layout.wide
         elif mix_name(name):
             formats[layer] = layout.format_in_mix(layer, name, is_uniform=name in GGML_FORMATS)

@@ -22,7 +22,6 @@ from numstab_core.numerics.scaled.targets import GGML_FORMATS, GgmlFormat, Targe
 
 PLAIN_TYPES = {FP32: "F32", FORMATS["fp16"]: "F16", FORMATS["bf16"]: "BF16"}
 _SMALLEST_BLOCK = 32
-_POSITIONS = "position_embd.weight"
 _KINDS = (LayerKind.LINEAR, LayerKind.EXPERTS, LayerKind.HEAD, LayerKind.EMBEDDING)  # all else must be in fp32
 
 
@@ -93,6 +92,10 @@ class GgufLayout:
     def is_head(self, layer: Layer) -> bool:
         return layer.part is LayerKind.HEAD or layer.weight in self.ties.values()
 
+    def is_positions(self, layer: Layer) -> bool:
+        """Whether it is GPT-2's table of positions, which llama.cpp's own tools leave in fp32."""
+        return self.places[layer.weight].names == ("position_embd.weight",)
+
     def format_for(self, layer: Layer, wanted: Target) -> Target | None:
         """The format that llama.cpp would give a layer in place of the wanted one. None if it takes no blocks."""
         if not isinstance(wanted, GgmlFormat):
@@ -109,7 +112,7 @@ class GgufLayout:
         With `is_uniform`, `mix` is one format, which all layers get but the head and the table of positions.
         """
         tensor = self.tensors_of(layer)[0].name
-        if tensor == _POSITIONS:
+        if self.is_positions(layer):
             return FP32
         if self.is_head(layer):
             wanted = head_format(main_format(mix))

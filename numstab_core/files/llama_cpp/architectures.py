@@ -20,6 +20,7 @@ class Change(NamedTuple):
     apply: Transform
     undo: Transform
     moves_only_rows: bool = False  # so it can be done to a tensor that is quantised already
+    computes: bool = False  # in fp32, so that undoing it leaves a rounding error
 
 
 ChangeFor = Callable[[Sizes], Change]
@@ -65,11 +66,11 @@ def _tiled_after_keys(sizes: Sizes) -> Change:
 
 
 def _plus_one(_sizes: Sizes) -> Change:
-    return Change(lambda values: values + 1, lambda values: values - 1)
+    return Change(lambda values: values + 1, lambda values: values - 1, computes=True)
 
 
 def _negative_exponential(_sizes: Sizes) -> Change:
-    return Change(lambda values: -np.exp(values), lambda values: np.log(-values))
+    return Change(lambda values: -np.exp(values), lambda values: np.log(-values), computes=True)
 
 
 @dataclass(frozen=True)

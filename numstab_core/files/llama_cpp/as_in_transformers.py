@@ -21,6 +21,7 @@ from numstab_core.numerics.rounding import widen
 from numstab_core.results.skipped import Skipped
 
 _SAMPLED = 1 << 16  # values from each end of a tensor
+_FP32_ROUNDING = 2.0**-22  # of a few operations on values near 1
 _MARGIN_DB = 10  # by which a quantiser may do worse than nearest rounding, as error feedback does
 _UNRELATED_DB = 4  # a tensor whose rows are in another order is at about 0 dB
 
@@ -72,6 +73,8 @@ def partners_in(checkpoint: Checkpoint, originals: Mapping[str, Tensor]) -> dict
             tensor = _one_expert(tensor, place.expert)
         if _without_ones(tensor.shape) == _without_ones(originals[name].shape):
             tensor = replace(tensor, shape=originals[name].shape)
+            if any(change.computes for change in changes_to(place.names[0], settings)):
+                tensor = replace(tensor, read=partial(_read_without_rounding, tensor, originals[name]))
         partners[name] = place, replace(tensor, name=name)
     return partners
 
@@ -108,7 +111,7 @@ def _changed_back(tensor: Tensor, settings: Mapping[str, str]) -> Tensor:
     if not changes:
         return tensor
     shape = tensor.shape[::-1] if TRANSPOSED in changes else tensor.shape
-    keeps_values = all(change.moves_only_rows or change is TRANSPOSED for change in changes)
+    keeps_values = not any(change.computes for change in changes)
     format = tensor.format if keeps_values else FP32
     return replace(tensor, shape=shape, format=format, read=partial(_read_undone, tensor, changes, keeps_values))
 
@@ -128,6 +131,12 @@ def _read_undone(
     tensor: Tensor, changes: tuple[Change, ...], keeps_values: bool, start: int, stop: int
 ) -> NDArray[Any]:
     return _undone(tensor, changes, keeps_values)[start:stop]
+
+
+def _read_without_rounding(tensor: Tensor, original: Tensor, start: int, stop: int) -> NDArray[Any]:
+    """Values that the converter has computed with. Where only its rounding sets them apart, they are the original's."""
+    values, expected = tensor.read(start, stop), widen(original.read(start, stop)).astype(np.float32)
+    return np.where(np.isclose(values, expected, rtol=_FP32_ROUNDING, atol=_FP32_ROUNDING), expected, values)
 
 
 def _one_expert(stack: Tensor, index: int) -> Tensor:

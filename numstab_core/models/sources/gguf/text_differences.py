@@ -1,7 +1,9 @@
 """Compares what a GGUF file does to text with what its original does: tokens, special tokens and chat template."""
 
 import copy
+import operator
 from collections.abc import Callable, Iterator, Sequence
+from itertools import takewhile
 from typing import Any
 
 from numstab_core.files.readers.gguf_model import GgufMetadata
@@ -43,9 +45,7 @@ def token_difference(tokenizer: Any, tokenise: Tokenise, texts: Sequence[str]) -
     if not differing:
         return ""
     original, given = differing[0]
-    start = next(
-        (at for at, pair in enumerate(zip(original, given, strict=False)) if pair[0] != pair[1]), len(given) - 1
-    )
+    start = _shared_length(original, given)
 
     def shown(ids: list[int]) -> str:
         return " ".join(repr(tokenizer.convert_ids_to_tokens(id) if id >= 0 else None) for id in ids[start : start + 3])
@@ -124,23 +124,29 @@ def _template_difference(metadata: GgufMetadata, tokens: list[str], tokenizer: A
     for name in ("bos", "eos"):
         if f"{name}_token" in template and _id_of(metadata, name) < len(tokens):
             setattr(own, f"{name}_token", tokens[_id_of(metadata, name)])
-    has_same_tokens = own.special_tokens_map == tokenizer.special_tokens_map
-    for conversation in () if template == tokenizer.get_chat_template() and has_same_tokens else _CONVERSATIONS:
-        expected, given = (_laid_out(side, conversation) for side in (tokenizer, own))
-        if expected is not None and given != expected:
-            if given is None:
-                return "it fails on a conversation that the original's lays out"
-            at = next((at for at, pair in enumerate(zip(expected, given, strict=False)) if pair[0] != pair[1]), None)
-            start = max((min(len(expected), len(given)) if at is None else at) - 15, 0)
-            return (
-                f"it writes {given[start : start + 60]!r} where the original's writes {expected[start : start + 60]!r}"
-            )
+    if template == tokenizer.get_chat_template() and own.special_tokens_map == tokenizer.special_tokens_map:
+        return ""
+    for expected, given in zip(_laid_out(tokenizer, _CONVERSATIONS), _laid_out(own, _CONVERSATIONS), strict=True):
+        if expected is None or given == expected:
+            continue
+        if given is None:
+            return "it fails on a conversation that the original's lays out"
+        start = max(_shared_length(expected, given) - 15, 0)
+        return f"it writes {given[start : start + 60]!r} where the original's writes {expected[start : start + 60]!r}"
     return ""
 
 
-def _laid_out(tokenizer: Any, conversation: Conversation) -> str | None:
+def _laid_out(tokenizer: Any, conversations: Sequence[Conversation]) -> list[str | None]:
+    """Each conversation as text, or None where the template fails, as many do on a system prompt."""
     try:
-        (rendered,) = chat_template.render(tokenizer, [conversation], _LONGEST_CHAT)
-    except chat_template.TemplateError:  # many templates refuse a system prompt
-        return None
-    return rendered.text
+        return [rendered.text for rendered in chat_template.render(tokenizer, conversations, _LONGEST_CHAT)]
+    except chat_template.TemplateError as error:
+        if error.index is None:
+            return [None] * len(conversations)
+        before, after = conversations[: error.index], conversations[error.index + 1 :]
+        return [*_laid_out(tokenizer, before), None, *_laid_out(tokenizer, after)]
+
+
+def _shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """How many items the two have in common at their start."""
+    return sum(1 for _ in takewhile(bool, map(operator.eq, first, second)))

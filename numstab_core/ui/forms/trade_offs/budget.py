@@ -57,13 +57,9 @@ def choose_budget(
     kind = widgets.choose_one("Choose by", "budget", kinds)
     if kind == NAME:
         assert named_sizes
-        name = st.selectbox(
-            "As small as llama.cpp's",
-            sorted(named_sizes, key=named_sizes.__getitem__),
-            format_func=lambda name: f"{name}, {size_text(named_sizes[name])}",
-            width=220,
-            **linked("like", _USUAL_NAME),
-        )
+        names = sorted(named_sizes, key=named_sizes.__getitem__)
+        options = linked("like", _USUAL_NAME)
+        name = st.selectbox("As small as llama.cpp's", names, index=names.index(_USUAL_NAME), width=190, **options)
         return ChosenBudget(kind, named_sizes[name], f"the size of {name}", name)
     if kind == SIZE:
         usual = _rounded_up((search.within_error(costs.shown(usual_error)).bytes + beside) / 1e6)
