@@ -1,9 +1,11 @@
 """Size against error: the frontier of mixes, each format alone, the chosen point, and the model as it is shipped."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import plotly.graph_objects as go
 
 from numstab_core.base.phrases import size_text
@@ -16,6 +18,7 @@ Point = tuple[int, float]  # bytes, and an error in the terms of the search's co
 _ERROR_TITLES = {"weights": "Weights' SQNR (dB)", "output": "Output's SQNR (dB)", "kl": "KL (nats)"}
 _UNITS = {"GB": 10**9, "MB": 10**6, "kB": 10**3, "bytes": 1}
 _MOST_POINTS = 500
+_NEAR_IN_SIZE, _NEAR_IN_ERROR = 0.02, 0.3  # of the stored size, and of the error: marks so near share a label
 _WIDEST_RANGE = 1e7  # of the errors that are drawn. What is smaller, or exact, lies on the lower edge.
 _BELOW_THE_BEST = 10  # the axis goes down to an error this many times under that of the best marker
 
@@ -46,9 +49,10 @@ def tradeoff_chart(search: MixSearch, chosen: Point, measured: Sequence[Point], 
     best_mixes = list(zip(frontier.sizes[drawn], frontier.errors[drawn], strict=True))
     line = {"color": NEUTRAL, "width": 2, "shape": "hv"}  # nothing is known to lie between two mixes
     add("best mixes", best_mixes, mode="lines", line=line)
+    labels = _labels(alone, costs.stored_bytes)
     for format, size, error in alone[["format", "bytes", "error"]].itertuples(index=False):
         marker = {"color": colour_of_format(format), "size": 10, "symbol": "square-open", "line_width": 2}
-        label = {"text": [f"  all in {plain(format)}"], "textposition": "top right", "showlegend": False}
+        label = {"text": [labels.get(format, "")], "textposition": "top right", "showlegend": False}
         add(plain(format), [(size, error)], mode="markers+text", marker=marker, **label)
     label = {
         "text": ["as shipped" if floor else "as shipped, and exact"],
@@ -82,3 +86,18 @@ def tradeoff_chart(search: MixSearch, chosen: Point, measured: Sequence[Point], 
     else:
         figure.update_yaxes(autorange="reversed")
     return finish(figure, 370).update_layout(margin={"t": 44})
+
+
+def _labels(alone: pd.DataFrame, stored_bytes: int) -> dict[str, str]:
+    """The label of each format's mark. Marks that lie on top of each other share that of the first."""
+    marks: list[Any] = list(alone.itertuples())
+
+    def are_near(first: Any, second: Any) -> bool:
+        is_near_in_size = abs(first.bytes - second.bytes) <= _NEAR_IN_SIZE * stored_bytes
+        return bool(is_near_in_size and math.isclose(first.error, second.error, rel_tol=_NEAR_IN_ERROR))
+
+    sharing: dict[str, list[str]] = {}
+    for mark in marks:
+        owner = next((other for other in marks if other.format in sharing and are_near(other, mark)), mark)
+        sharing.setdefault(owner.format, []).append(mark.format)
+    return {format: f"  all in {plain(' or '.join(formats))}" for format, formats in sharing.items()}
