@@ -2,6 +2,7 @@
 
 import streamlit as st
 
+from numstab_core.backends.llama_cpp.library import LLAMA_CPP
 from numstab_core.charts.tensors.frontier_chart import tradeoff_chart
 from numstab_core.examples import catalogue
 from numstab_core.results.vocabulary import RunKind
@@ -33,7 +34,8 @@ if not runtimes:
 
 answer = view.answer
 with st.container(horizontal=True, vertical_alignment="bottom"):
-    runtime = runtimes[widgets.choose_one("Where will it run?", "runtime", list(runtimes))]
+    usual = next(name for name in runtimes if name != LLAMA_CPP)  # which takes only some language models
+    runtime = runtimes[widgets.choose_one("Where will it run?", "runtime", list(runtimes), usual)]
     st.caption(runtime.description, width="stretch")
 if answer.quantise_error:
     st.caption(plain(f"No quantised folder can be made for transformers or vLLM. {answer.quantise_error}"))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from numstab_core.analyses.defaults import USUAL_FORMATS, USUAL_GGUF_FORMATS
 from numstab_core.analyses.quantize.quantize_options import OFFERED_WEIGHT_FORMATS
-from numstab_core.backends.llama_cpp.library import RUNTIME
+from numstab_core.backends.llama_cpp.library import LLAMA_CPP
 from numstab_core.numerics.formats import MODEL_FORMATS
 from numstab_core.numerics.scaled.targets import GGML_FORMATS
 from numstab_core.service.viewing import View, can_be_quantised
@@ -39,7 +39,7 @@ RUNTIMES = (
         quantises_layers=True,
     ),
     Runtime(
-        RUNTIME,
+        LLAMA_CPP,
         "One GGUF file, which Ollama and LM Studio run too. Each tensor gets the type that suits it.",
         (*GGML_FORMATS, KEEP),
         USUAL_GGUF_FORMATS,

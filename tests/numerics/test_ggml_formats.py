@@ -86,3 +86,12 @@ def test_values_past_an_fp16_scale_overflow():
 def test_the_name_of_a_mix_says_that_it_is_a_budget():
     with pytest.raises(ns.NumstabError, match="--size Q4_K_M"):
         ns.cast(WEIGHTS, "q4_k_m")
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "Q5_1"])
+@pytest.mark.parametrize("shape", [(), (7,), (3, 100), (2, 3, 256), (4100, 256)])
+def test_a_scan_of_any_shape_agrees_with_a_cast(name, shape):
+    values = RANDOM.normal(size=shape)
+    (row,) = ns.scan({"x": values}, name).table.itertuples()
+    assert row.sqnr_db == pytest.approx(decibels(values, ns.cast(values, name)), abs=1e-3)
+    assert row.sqnr_db > 20

@@ -4,11 +4,11 @@ import pytest
 
 import numstab_core as ns
 from numstab_core.numerics.scaled import scaling
-from numstab_core.numerics.scaled.targets import OFFERED_FORMATS, parse_target
+from numstab_core.numerics.scaled.targets import GGML_FORMATS, OFFERED_FORMATS, parse_target
 from numstab_core.tensors.parallel import chunks
 from tests.scaled_oracle import quantised
 
-SCALED = [*OFFERED_FORMATS[8:], "mxfp8_e5m2"]
+SCALED = [*(name for name in OFFERED_FORMATS[8:] if name not in GGML_FORMATS), "mxfp8_e5m2"]
 
 
 def heavy_tailed(shape, size=1.0):

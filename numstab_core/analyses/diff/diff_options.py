@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from numstab_core.backends.llama_cpp.library import RUNTIME, required_library
+from numstab_core.backends.llama_cpp.library import LLAMA_CPP, required_library
 from numstab_core.base.errors import NumstabError
 from numstab_core.numerics.formats import MODEL_FORMATS, Format, parse_format
 from numstab_core.results.verdicts import Thresholds
@@ -40,10 +40,10 @@ def check_diff_options(
     if itself not in (None, *SELF_COMPARISONS):
         raise NumstabError(f"itself must be one of {', '.join(SELF_COMPARISONS)}, not {itself!r}.")
     if runtime:
-        if runtime != RUNTIME:
-            raise NumstabError(f"runtime must be {RUNTIME}, not {runtime!r}.")
+        if runtime != LLAMA_CPP:
+            raise NumstabError(f"runtime must be {LLAMA_CPP}, not {runtime!r}.")
         if format or not has_candidate:
-            raise NumstabError(f"{RUNTIME} runs a GGUF file in its own types. Give such a candidate, and no format.")
+            raise NumstabError(f"{LLAMA_CPP} runs a GGUF file in its own types. Give such a candidate, and no format.")
         required_library()
     if has_candidate and itself:
         raise NumstabError("Give either a candidate, or a way to run the model against itself, not both.")

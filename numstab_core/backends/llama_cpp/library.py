@@ -6,7 +6,7 @@ from pathlib import Path
 
 from numstab_core.base.errors import NumstabError
 
-RUNTIME = "llama.cpp"
+LLAMA_CPP = "llama.cpp"
 SETTING = "NUMSTAB_LLAMA_CPP"  # its folder, or "none"
 HOW_TO_GET_IT = f"Put its programs on the PATH, or set {SETTING} to its folder"
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from numstab_core.backends.llama_cpp.library import HOW_TO_GET_IT, RUNTIME, find_library
+from numstab_core.backends.llama_cpp.library import HOW_TO_GET_IT, LLAMA_CPP, find_library
 from numstab_core.backends.llama_cpp.llama_model import LlamaCppModel
 from numstab_core.backends.torch.memory import give_back_memory
 from numstab_core.backends.torch.torch_model import TorchModel
@@ -44,7 +44,7 @@ class GgufExporter:
     @property
     def runtime(self) -> str:
         """Where `open` runs the file."""
-        return RUNTIME if self.library else "torch"
+        return LLAMA_CPP if self.library else "torch"
 
     def write(self, formats: Precision, destination: Path, progress: Progress) -> Notes:
         write_gguf(destination, self.layout, formats.layers, progress)

@@ -3,7 +3,7 @@
 import streamlit as st
 from msgspec.structs import replace as with_fields
 
-from numstab_core.backends.llama_cpp.library import HOW_TO_GET_IT, RUNTIME, find_library
+from numstab_core.backends.llama_cpp.library import HOW_TO_GET_IT, LLAMA_CPP, find_library
 from numstab_core.base.errors import NumstabError
 from numstab_core.files.sources.variants import gguf_models
 from numstab_core.service.requests import DiffRequest, SourceSpec, Upload
@@ -77,4 +77,4 @@ def choose_runtime() -> str | None:
     is_wanted = st.checkbox(
         "Run GGUF files in llama.cpp", disabled=bool(problem), help=plain(how), **kept(_RUNTIME, False)
     )
-    return RUNTIME if is_wanted and not problem else None
+    return LLAMA_CPP if is_wanted and not problem else None

@@ -224,7 +224,7 @@ def test_held_out_inputs_are_seen_by_nothing_else_even_where_the_data_repeats():
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"bits": 4}, "smallest has 4.25 bits"),
+        ({"bits": 4}, "has 4.25 bits per quantised weight"),
         ({"size": "1kB"}, "No mix of these formats fits"),
         ({"size": "big"}, "not a size"),
         ({"bits": 5, "max_kl": 0.1}, "one budget"),
