@@ -215,9 +215,12 @@ PORT_OUTPUT: RuleTable[PortOutput] = RuleTable()  # only the first rule that fir
     basis="An output that cannot be scored cannot stand in for the reference's.",
 )
 def unusable(port: PortOutput) -> FindingText:
+    advice = "It must take the reference's inputs, and give its main output in the same shape."
+    if port.status is Status.NOT_FINITE:
+        advice = "`numstab scan` shows whether its weights are damaged, and `numstab trace` whether an op overflows."
     return FindingText(
         f"The candidate gives no output to compare: {port.figures}.",
-        "It must take the reference's inputs, and give its main output in the same shape.",
+        advice,
     )
 
 
@@ -249,7 +252,7 @@ def too_far(port: PortOutput) -> FindingText:
     if port.is_quantised:
         advice = "Quantise less of the model, or in more bits, or with finer scales."
     else:
-        advice = "Run `numstab trace` on the model in this format to find the cause."
+        advice = "Run `numstab trace` on the model in this format. If that is safe, compare the two sides' settings."
     return FindingText(f"The candidate's output is too far from the reference's: {port.figures}.{worst}", advice)
 
 

@@ -7,7 +7,7 @@ from numstab_core.exporters.gguf.gguf_layout import GgufLayout
 from numstab_core.exporters.gguf.gguf_writer import write_gguf
 from numstab_core.files.llama_cpp.tensor_names import TensorNames
 from numstab_core.models.sources.gguf.settings import settings_for
-from numstab_core.models.sources.gguf.vocabulary import vocabulary_for
+from numstab_core.models.sources.gguf.vocabulary import own_tokens, vocabulary_for
 from numstab_core.numerics.formats import FP32
 from tests.gguf_files.tiny_models import VOCABULARY, config_of, saved, tokenizer_of
 
@@ -49,7 +49,8 @@ def faithful_file(folder, model_type):
     """Save a tiny model in the folder, and its file in fp32 beside it. Returns the model and the file."""
     architecture, settings, keys = OTHERS[model_type]
     model = saved(folder, config_of(model_type, **settings), "qwen2")
-    metadata = settings_for(model.config, architecture) | vocabulary_for(tokenizer_of("qwen2"), VOCABULARY, [2])
+    metadata = settings_for(model.config, architecture) | vocabulary_for(tokenizer_of("qwen2"), VOCABULARY)
+    metadata |= own_tokens(tokenizer_of("qwen2"), metadata["tokenizer.ggml.tokens"], ends=[2])
     for key, value in keys.items():
         metadata[f"{architecture}.{key}"] = np.array(value, np.int32) if isinstance(value, list) else np.uint32(value)
     names = TensorNames(architecture, blocks=2)

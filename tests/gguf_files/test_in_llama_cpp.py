@@ -182,3 +182,31 @@ def test_llama_perplexity_finds_the_kl_that_quantize_reports(llama_cpp, hub_mode
     assert (result.runtime, result.met, ours.stat().st_size <= theirs.stat().st_size) == ("llama.cpp", True, True)
     assert our_kl == pytest.approx(result.held_out.kl, rel=0.5)
     assert our_kl < 0.7 * their_kl
+
+
+@pytest.mark.parametrize(
+    ("template", "verdict"),
+    [
+        ("{% for m in messages %}{{ m.content }}{{ unk_token }}\n{% endfor %}", "safe"),  # which the file now defines
+        ("{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}", "safe"),
+        ("{% for m in messages %}{{ '%s: %s' % (m.role, m.content) }}{% endfor %}", "risky"),
+    ],
+)
+def test_the_chat_template_is_run_by_llama_cpps_own_engine(llama_cpp, tmp_path, template, verdict):
+    tiny(tmp_path / "model", "llama3")
+    (tmp_path / "model/chat_template.jinja").write_text(template)
+    result = ns.convert(tmp_path / "model", tmp_path / "a.gguf", "fp32", inputs=TEXTS[:4])
+    run = ns.diff(tmp_path / "model", tmp_path / "a.gguf", TEXTS[:4], runtime="llama.cpp")
+    assert (result.verdict, run.verdict) == (verdict, verdict), run.text()
+    assert ("chat template in llama.cpp" in run.text()) == (verdict == "risky")
+
+
+@pytest.mark.parametrize("runtime", [None, "llama.cpp"])
+def test_a_split_file_is_one_candidate_with_the_size_of_all_its_parts(llama_cpp, tmp_path, runtime):
+    tiny(tmp_path / "model", "llama")
+    ns.convert(tmp_path / "model", tmp_path / "whole.gguf", "Q8_0", inputs="a b")
+    run(llama_cpp / "llama-gguf-split", "--split-max-tensors", 8, tmp_path / "whole.gguf", tmp_path / "part")
+    ranking = ns.diff(tmp_path / "model", sorted(tmp_path.glob("*.gguf")), TEXTS[:4], runtime=runtime)
+    table = ranking.table.set_index("name")
+    assert (ranking.failures, table["kl"].nunique(), len(table)) == ({}, 1, 2)
+    assert table.loc["part-00001-of-00003.gguf", "bytes"] == sum(part.stat().st_size for part in tmp_path.glob("part*"))

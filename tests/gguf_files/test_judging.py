@@ -3,9 +3,11 @@
 import json
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
+from tokenizers import pre_tokenizers
 
 import numstab_core as ns
 from numstab_core.backends.torch.torch_model import TorchModel
@@ -14,7 +16,7 @@ from numstab_core.files.sources.variants import gguf_models, with_its_parts
 from numstab_core.results.verdicts import Thresholds
 from tests.cli.driving import numstab
 from tests.gguf_files.other_architectures import faithful_file
-from tests.gguf_files.tiny_models import CHAT, TEXTS, altered, kl, tiny
+from tests.gguf_files.tiny_models import CHAT, TEXTS, altered, kl, tiny, with_tokenizer_changed
 
 TOKENS = {"input_ids": torch.randint(5, 700, (4, 100), generator=torch.manual_seed(1))}
 VOCABULARY = "tokenizer.ggml."
@@ -70,7 +72,10 @@ def test_short_inputs_cannot_clear_a_wrong_rope_base(files, tmp_path):
         ({f"{VOCABULARY}pre": "tomorrow"}, "its pre-tokenizer, tomorrow, is not known"),
         ({f"{VOCABULARY}tokens": ["a", "b"]}, "its token 0 is 'a'"),
         ({f"{VOCABULARY}add_bos_token": True}, "it puts <s> before a prompt, and the original puts nothing"),
-        ({f"{VOCABULARY}eos_token_id": 3}, "would write on past </s>"),
+        ({f"{VOCABULARY}fim_pad_token_id": 20}, "would stop at"),
+        ({f"{VOCABULARY}merges": ["Ġ t"]}, "list of merges is not the reference's: it has 1,"),
+        ({f"{VOCABULARY}token_type": [3] * 5 + [1] * 700 + [3] * 95}, "is a special token in the file"),
+        ({f"{VOCABULARY}token_type": [3] * 3 + [1] * 797}, "'<|im_start|>' is an ordinary token in the file"),
         ({f"{VOCABULARY}eot_token_id": 3}, "would stop at <|im_start|>"),
         ({"tokenizer.chat_template": None}, "the file has none"),
         ({"tokenizer.chat_template": CHAT.replace("m.role", "m.role | upper")}, "it writes '<|im_start|>USER"),
@@ -109,7 +114,7 @@ def test_a_faithful_file_of_another_architecture_has_the_originals_weights(tmp_p
     _, file = faithful_file(tmp_path / "model", model_type)
     run = ns.diff(tmp_path / "model", file, TEXTS[:4])
     assert (run.details["output"]["kl"] < 1e-9, run.details["first_divergence"]) == (True, None)
-    assert (run.verdict, [entry.name for entry in run.skipped]) == ("risky", ["The file's settings"])
+    assert (run.verdict, [entry.name for entry in run.skipped]) == ("risky", ["The file's metadata"])
     compared = ns.compare(tmp_path / "model", file)
     assert (compared.details["unmatched"], compared.verdict) == ([], "safe")
 
@@ -174,3 +179,62 @@ def test_a_split_file_counts_once_and_is_fetched_whole():
     names = ["README.md", "m-Q4_0.gguf", "mmproj-m-f16.gguf", "m.imatrix.gguf", *parts]
     assert gguf_models(names) == {"m-Q4_0.gguf": ["m-Q4_0.gguf"], parts[0]: parts}
     assert with_its_parts(parts[0], names) == parts
+
+
+@pytest.mark.parametrize("value", [0.0, np.nan])
+@pytest.mark.parametrize("as_gguf", [True, False])
+def test_ruined_rows_of_an_embedding_are_found_though_no_input_reaches_them(tmp_path, as_gguf, value):
+    model = tiny(tmp_path / "model", "qwen3")
+    model.model.embed_tokens.weight[780:783] = value
+    model.save_pretrained(candidate := tmp_path / "damaged")
+    if as_gguf:
+        ns.convert(tmp_path / "model", tmp_path / "a.gguf", "fp32", inputs="a b")
+        damaged = model.model.embed_tokens.weight.numpy()
+        candidate = altered(tmp_path / "a.gguf", tmp_path / "b.gguf", tensors={"token_embd.weight": lambda _: damaged})
+    run = ns.diff(tmp_path / "model", candidate, TOKENS)
+    assert (run.details["output"]["kl"] < 1e-9, run.verdict != "safe") == (True, True)
+    assert "it has 3 rows of NaN, zeros or other values, the first being row 780" in run.text(verbose=True)
+
+
+def test_a_norm_that_llama_cpp_cannot_run_is_refused(files, tmp_path):
+    with pytest.raises(ns.NumstabError, match=r"llama.cpp cannot run other.gguf, since output_norm.weight is in fp16"):
+        diff_altered(files, tmp_path, tensors={"output_norm.weight": lambda values: values.astype(np.float16)})
+
+
+def test_a_file_that_would_write_on_past_the_originals_end_is_named(tmp_path):
+    tiny(tmp_path / "model", "llama", eos_token_id=[2, 3])
+    ns.convert(tmp_path / "model", tmp_path / "a.gguf", "fp32", inputs="a b")
+    assert ns.diff(tmp_path / "model", tmp_path / "a.gguf", TEXTS[:4]).verdict == "safe"
+    file = altered(tmp_path / "a.gguf", tmp_path / "b.gguf", settings={f"{VOCABULARY}eot_token_id": None})
+    assert "would write on past <|im_start|>" in ns.diff(tmp_path / "model", file, TEXTS[:4]).text()
+
+
+def test_an_added_token_that_takes_the_spaces_beside_it_is_named(tmp_path):
+    tiny(tmp_path / "model", "llama")
+    token = transformers.AddedToken("<tool>", lstrip=True, rstrip=True)
+    with_tokenizer_changed(tmp_path / "model", lambda tokenizer: tokenizer.add_tokens([token]))
+    assert "its tokenizer" in ns.convert(tmp_path / "model", tmp_path / "a.gguf", "fp32", inputs="a b").text()
+    assert "tokenizer is not the reference's" in ns.diff(tmp_path / "model", tmp_path / "a.gguf", TEXTS[:4]).text()
+
+
+def test_a_sentencepiece_file_with_a_bos_and_no_chat_template_is_safe(tmp_path):
+    tiny(tmp_path / "model", "mistral")
+
+    def as_in_llama_2(tokenizer):
+        tokenizer.chat_template = None
+        tokenizer.backend_tokenizer.normalizer = None
+        tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+
+    (tmp_path / "model/chat_template.jinja").rename(tmp_path / "unused")
+    with_tokenizer_changed(tmp_path / "model", as_in_llama_2)
+    ns.convert(tmp_path / "model", tmp_path / "a.gguf", "fp32", inputs="a b")
+    assert ns.diff(tmp_path / "model", tmp_path / "a.gguf", TEXTS[:4]).verdict == "safe"
+
+
+def test_a_reference_with_an_adapter_or_in_a_gguf_is_refused(files, tmp_path):
+    base = transformers.AutoModelForCausalLM.from_pretrained(files / "model")
+    peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path / "lora")
+    with pytest.raises(ns.NumstabError, match="has an adapter"):
+        ns.diff(tmp_path / "lora", files / "m-fp32.gguf", "a b")
+    with pytest.raises(ns.NumstabError, match="runs only as a candidate"):
+        ns.diff(files / "m-fp32.gguf", files / "m-Q8_0.gguf", "a b")

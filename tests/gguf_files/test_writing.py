@@ -12,7 +12,7 @@ from tokenizers import normalizers
 import numstab_core as ns
 from tests.cli.driving import numstab
 from tests.gguf_files.other_architectures import faithful_file
-from tests.gguf_files.tiny_models import CHAT, EXPERTS, KINDS, TEXTS, YARN, altered, kl, tiny
+from tests.gguf_files.tiny_models import CHAT, EXPERTS, KINDS, TEXTS, YARN, altered, kl, tiny, with_tokenizer_changed
 
 TOKENS = [{"input_ids": row[None]} for row in torch.randint(5, 700, (12, 128), generator=torch.manual_seed(1))]
 
@@ -58,11 +58,17 @@ def test_a_file_in_fp32_reads_back_as_the_same_model(tmp_path, kind):
 
 
 def test_convert_gives_the_head_more_bits_and_takes_patterns(llama, tmp_path):
-    result = ns.convert(llama[0], tmp_path / "a.gguf", {"*.0.mlp.up_proj.*": "bf16", "*": "Q4_K"}, inputs=TOKENS)
+    result = ns.convert(
+        llama[0],
+        tmp_path / "a.gguf",
+        {"*.0.mlp.up_proj.*": "bf16", "blk.0.attn_q.weight": "Q4_1", "*": "Q4_K"},
+        inputs=TOKENS,
+    )
     types = types_in(tmp_path / "a.gguf")
     expected = {
         "token_embd": "Q8_0",
         "blk.0.ffn_up": "BF16",
+        "blk.0.attn_q": "Q4_1",
         "blk.1.ffn_up": "Q5_0",
         "blk.1.ffn_down": "Q4_K",
         "output_norm": "F32",
@@ -178,7 +184,7 @@ def test_a_template_whose_converter_changed_a_tensor_in_an_unknown_way_is_refuse
         (["quantize", "out.gguf", "--bits", "5", "--activations", "int8"], "takes no format for them"),
         (["quantize", "out.gguf", "--size", "1kB"], "No mix of these formats fits"),
         (["convert", "out", "--format", "Q8_0"], "End the destination's name in .gguf"),
-        (["convert", "out.gguf", "--format", "fp8_e4m3"], "A GGUF file cannot hold fp8_e4m3"),
+        (["convert", "out.gguf", "--format", "fp8_e4m3"], "cannot write a GGUF file in fp8_e4m3"),
     ],
 )
 def test_formats_and_destinations_that_do_not_belong_together_are_refused(llama, tmp_path, arguments, message):
@@ -196,3 +202,18 @@ def test_a_trace_rounds_the_layers_as_a_cast_does(llama):
     expected = kl(llama[1](**TOKENS[0]).logits, rounded(**TOKENS[0]).logits)
     assert run.details["output"]["kl"] == pytest.approx(expected, rel=1e-3)
     assert "Q5_0 is used there" in run.evidence
+
+
+def test_a_token_that_llama_cpp_would_take_for_the_end_is_refused(tmp_path):
+    tiny(tmp_path / "model", "llama")
+    with_tokenizer_changed(tmp_path / "model", lambda tokenizer: tokenizer.add_tokens(["<|end|>"]))
+    with pytest.raises(ns.NumstabError, match=r"llama.cpp would stop at <\|end\|>"):
+        ns.convert(tmp_path / "model", tmp_path / "a.gguf", "fp32", inputs="a")
+
+
+def test_a_template_with_other_merges_is_refused(llama, tmp_path):
+    ns.convert(llama[0], tmp_path / "a.gguf", "fp32", inputs="a")
+    merges = gguf.GGUFReader(tmp_path / "a.gguf").fields["tokenizer.ggml.merges"].contents()
+    template = altered(tmp_path / "a.gguf", tmp_path / "b.gguf", settings={"tokenizer.ggml.merges": merges[:-1]})
+    with pytest.raises(ns.NumstabError, match="its list of merges would not be the original's"):
+        ns.convert(llama[0], tmp_path / "c.gguf", "fp32", template=template, inputs="a")

@@ -4,6 +4,7 @@ import json
 from functools import cache
 
 import gguf
+import numpy as np
 import torch
 import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
@@ -123,6 +124,12 @@ def saved(folder, config, tokenizer, auto_class=transformers.AutoModelForCausalL
     return model
 
 
+def with_tokenizer_changed(folder, change):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    change(tokenizer)
+    tokenizer.save_pretrained(folder)
+
+
 def tiny(folder, kind, **settings):
     model_type, tokenizer, usual = KINDS[kind]
     return saved(folder, config_of(model_type, **json.loads(json.dumps(usual)) | settings), tokenizer)
@@ -148,7 +155,8 @@ def altered(source, destination, architecture=None, settings=None, tensors=None)
     for tensor in reader.tensors:
         change = (tensors or {}).get(tensor.name, lambda values: values)
         if change:
-            writer.add_tensor(tensor.name, change(tensor.data).copy(), raw_dtype=tensor.tensor_type)
+            data = change(tensor.data).copy()
+            writer.add_tensor(tensor.name, data, raw_dtype=tensor.tensor_type if data.dtype == np.uint8 else None)
     for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close):
         step()
     return destination

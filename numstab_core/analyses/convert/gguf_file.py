@@ -1,12 +1,13 @@
 """Converts a Hugging Face language model to a GGUF file, with its weights rounded to nearest, and runs that file."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from numstab_core.analyses.convert.cast_survey import survey_casts
 from numstab_core.analyses.convert.conversion import Conversion
-from numstab_core.analyses.quantize.agreement import check_agrees, doubts_about_generating
+from numstab_core.analyses.quantize.agreement import check_agrees, doubts_about_generating, further_doubts
 from numstab_core.analyses.quantize.quantisation import figures_text, how_it_ran
 from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import CPU
@@ -19,15 +20,15 @@ from numstab_core.engine.judge import judge
 from numstab_core.engine.precision import IN_FP32, Precision
 from numstab_core.engine.quantised_layers import Layer, with_ties
 from numstab_core.exporters.gguf.gguf_exporter import OWN_KL, GgufExporter
-from numstab_core.exporters.gguf.gguf_layout import GgufLayout, check_holds
+from numstab_core.exporters.gguf.gguf_layout import PLAIN_TYPES, GgufLayout
 from numstab_core.exporters.gguf.gguf_writer import tensor_formats
-from numstab_core.exporters.gguf.named_mixes import mix_name
+from numstab_core.exporters.gguf.named_mixes import MIX_NAMES, mix_name
 from numstab_core.exporters.gguf.planning import layout_for
 from numstab_core.files.writers.destination import draft_for, scratch_folder_in
 from numstab_core.files.writers.notes import note_sentences
 from numstab_core.models.inputs.prompt import DataPath
-from numstab_core.models.sources.gguf.originals import originals_of
 from numstab_core.models.sources.loaded_model import LoadedModel
+from numstab_core.models.sources.originals import originals_of
 from numstab_core.numerics.formats import FP32
 from numstab_core.numerics.scaled.targets import GGML_FORMATS, GgmlFormat, Target, bytes_in
 from numstab_core.results.verdicts import Thresholds
@@ -43,10 +44,12 @@ def parse_gguf_formats(format: str | Mapping[str, str]) -> dict[str, str]:
         mix = mix_name(word)
         if mix and word.strip().upper() not in GGML_FORMATS:
             return mix
-        target = parse_choice(word)
-        if target:
-            check_holds(target)
-        return target.name if target else KEEP
+        with suppress(NumstabError):
+            target = parse_choice(word)
+            if target is None or target in PLAIN_TYPES or isinstance(target, GgmlFormat):
+                return target.name if target else KEEP
+        names = dict.fromkeys([*(plain.name for plain in PLAIN_TYPES), *GGML_FORMATS, *MIX_NAMES])
+        raise NumstabError(f"numstab cannot write a GGUF file in {word}. Choose from {', '.join(names)}.")
 
     given = format if isinstance(format, Mapping) else {"*": format}
     return {str(pattern): standard(str(word)) for pattern, word in given.items()}
@@ -80,8 +83,9 @@ def convert_to_gguf(
         evaluation, emulated = evaluate(model.executable, candidates, model.task, model.batches, generate=False)
         if emulated.outcome().scored:
             check_agrees(evaluation.outcome(), emulated.outcome(), exporter.runtime, OWN_KL)
-        doubts = doubts_about_generating(evaluation.outcome(), emulated.outcome(), Thresholds())
-        judgement = judge(evaluation, Thresholds(), unread=(*model.unread, *exporter.unchecked(written), *doubts))
+        unchecked = exporter.unchecked(written)
+        unchecked += doubts_about_generating(evaluation.outcome(), emulated.outcome(), Thresholds())
+        judgement = judge(evaluation, Thresholds(), unread=(*model.unread, *unchecked))
         size = written.stat().st_size
 
     figures = main_figures(judgement.output.outcome, Thresholds())
@@ -93,7 +97,7 @@ def convert_to_gguf(
         bytes_after=size,
         formats={tensor.weight: format.name for tensor, format in written_in},
         overflowed=tuple(survey.overflowed),
-        notes=(measured, *model.notes, *layout.notes, *note_sentences(survey.notes)),
+        notes=(measured, *further_doubts(unchecked), *model.notes, *layout.notes, *note_sentences(survey.notes)),
         verdict=judgement.verdict.value,
         checks=judgement.checks,
         output=figures,
@@ -102,7 +106,11 @@ def convert_to_gguf(
 
 def _formats(layout: GgufLayout, by_pattern: Mapping[str, str]) -> dict[Layer, Target]:
     """Each layer's format. Under the pattern *, the head gets at least 6 bits, as it does from llama-quantize."""
-    pattern_of = matching_patterns(layout.model.state_dict(), by_pattern)
+    weights = {tensor.name: tensor.weight for tensor in layout.tensors}  # the file's names do as well as the model's
+    pattern_of = matching_patterns([*layout.model.state_dict(), *weights], by_pattern)
+    for name, weight in weights.items():
+        if pattern_of.get(weight, "*") == "*" and name in pattern_of:
+            pattern_of[weight] = pattern_of[name]
     for head, embedding in layout.ties.items():
         if pattern_of.get(embedding, "*") == "*" and head in pattern_of:
             pattern_of[embedding] = pattern_of[head]

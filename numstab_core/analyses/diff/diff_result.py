@@ -9,6 +9,7 @@ from numstab_core.analyses.diff.model_pair import ModelPair
 from numstab_core.engine.checking import inputs_text
 from numstab_core.engine.judgement import Judgement
 from numstab_core.models.sources.loaded_model import LoadedModel
+from numstab_core.numerics.formats import MODEL_FORMATS
 from numstab_core.results.checks import held_against
 from numstab_core.results.details import CompareDetails, OutputScore, SamplerGap, Unmatched
 from numstab_core.results.outcome import CHANGED_INTEGERS
@@ -133,7 +134,7 @@ def _output_findings(
         status=outcome.status,
         figures=_figures_text(judgement),
         is_explained=is_explained,
-        is_quantised=bool(pair.candidate.quantised_in),
+        is_quantised=bool(pair.candidate.quantised_in) and pair.format not in ("fp32", *MODEL_FORMATS),
         worst=module_text(worst_row["name"]) if worst_row else "",
         only_integers_differ=OUTPUT.verdict(replace(judgement.output, outcome=without_integers)) is Verdict.SAFE,
         clears_all=explanation.compared_every_part,

@@ -8,6 +8,7 @@ from torch import nn
 from numstab_core.analyses.diff.decoded_tokens import judged_by_decoded_tokens
 from numstab_core.analyses.diff.diff_options import SELF_COMPARISONS
 from numstab_core.analyses.diff.own_files.own_files import OwnFiles, own_files_of
+from numstab_core.analyses.diff.ruined_rows import ruined_rows
 from numstab_core.backends.backend import BackendModel
 from numstab_core.backends.torch.memory import CPU
 from numstab_core.backends.torch.own_types import typed_copy
@@ -70,6 +71,7 @@ def pair_up(
     else:
         title = f"{candidate.label} against {reference.label}"
         own_files = own_files_of(candidate, reference)
+        own_files.comparison.differences += ruined_rows(reference, candidate)
         format = format or _converted_to(candidate.executable, reference.executable)
     for model in (reference.executable, candidate.executable):
         _check_is_not_packed(model)

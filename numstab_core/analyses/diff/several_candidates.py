@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from msgspec.structs import replace as with_fields
 
@@ -14,6 +15,7 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, stage_progress
 from numstab_core.engine.evaluate import evaluate
 from numstab_core.engine.precision import expand_recipe
+from numstab_core.files.llama_cpp.split_files import with_other_parts
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.models.sources.model_source import ModelSource
 from numstab_core.numerics.formats import MODEL_FORMATS
@@ -26,6 +28,7 @@ DiffOne = Callable[[ModelSource, RememberedRun, Progress], Run]
 
 def rank(model: LoadedModel, candidates: Sequence[ModelSource], diff_one: DiffOne, progress: Progress) -> Ranking:
     """Open and judge one candidate at a time. One that cannot be run is named, unless none can be."""
+    candidates = _once_each(candidates)
     steps = len(candidates) + 1
     reference_run = RememberedRun(model.executable, model.batches)
     progress(0, f"Running {model.label} in fp32 and in 16 bits")
@@ -43,6 +46,15 @@ def rank(model: LoadedModel, candidates: Sequence[ModelSource], diff_one: DiffOn
         raise NumstabError(f"No candidate could be run. {next(iter(failures.values()))}")
     order = Ranking(runs).candidates
     return Ranking({candidate.name: runs[candidate.name] for candidate in order}, failures)
+
+
+def _once_each(candidates: Sequence[ModelSource]) -> list[ModelSource]:
+    """Without the later parts of split GGUF files, which a pattern such as *.gguf names too."""
+    by_files: dict[object, ModelSource] = {}
+    for number, source in enumerate(candidates):
+        parts = with_other_parts([place for place in source.places if isinstance(place, Path)])
+        by_files.setdefault(tuple(parts) if len(parts) > 1 else number, source)
+    return list(by_files.values())
 
 
 def _floor(model: LoadedModel, reference_run: RememberedRun) -> Floor | None:

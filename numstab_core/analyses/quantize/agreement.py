@@ -1,6 +1,7 @@
 """Holds a written model to what numstab measured before writing it."""
 
 import math
+from collections.abc import Sequence
 
 from numstab_core.analyses.quantize.quantisation import figures_text
 from numstab_core.analyses.quantize.quantizer import harm_of
@@ -39,3 +40,8 @@ def doubts_about_generating(written: Outcome, emulated: Outcome, thresholds: Thr
     figures = figures_text(main_figures(emulated, thresholds))
     reason = f"llama.cpp then always rounds activations too, which in torch gives {figures}"
     return [Skipped("Its error as it generates", reason, unread=1)]
+
+
+def further_doubts(unchecked: Sequence[Skipped]) -> list[str]:
+    """A sentence on each thing that was not checked but the first, which the open check names itself."""
+    return [f"{entry.name} was not measured: {entry.reason}." for entry in unchecked[1:]]

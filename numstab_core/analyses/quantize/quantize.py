@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from numstab_core.analyses.quantize.agreement import check_agrees, doubts_about_generating
+from numstab_core.analyses.quantize.agreement import check_agrees, doubts_about_generating, further_doubts
 from numstab_core.analyses.quantize.measured_search import MeasuredMix, MeasuredSearch
 from numstab_core.analyses.quantize.model_card import write_card
 from numstab_core.analyses.quantize.quantisation import Quantisation
@@ -172,7 +172,7 @@ def quantize_loaded(
         if not settings.is_for_gguf:
             write_card(draft, model.label, result, settings, budget, scores.dtype)
     # The card gets published, so only the result names the files that stayed behind.
-    return replace(result, notes=(*result.notes, *note_sentences(stayed_behind)))
+    return replace(result, notes=(*result.notes, *further_doubts(unchecked), *note_sentences(stayed_behind)))
 
 
 @contextmanager

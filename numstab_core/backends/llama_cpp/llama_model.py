@@ -18,6 +18,7 @@ from torch import Tensor
 
 from numstab_core.backends.backend import BackendModel
 from numstab_core.backends.llama_cpp import worker
+from numstab_core.backends.llama_cpp.chat_server import Messages, chats_in_llama_cpp
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError
 from numstab_core.engine.executable import Execution, Probe, Recording
@@ -57,6 +58,10 @@ class LlamaCppModel(BackendModel):
         with self._started(most_tokens=1) as ask:
             return [ask(text).view(np.int32).tolist() for text in texts]
 
+    def chats(self, conversations: Sequence[Messages]) -> list[str | None]:
+        """What the file's chat template makes of each conversation in llama.cpp. None where it fails."""
+        return chats_in_llama_cpp(self._library, self._file, conversations)
+
     @contextmanager
     def _started(self, most_tokens: int) -> Iterator[_Ask]:
         """Start worker.py, and give the function that sends it one request."""
@@ -64,7 +69,7 @@ class LlamaCppModel(BackendModel):
         command = [sys.executable, "-I", worker.__file__, *map(str, arguments)]
         with tempfile.TemporaryFile() as log:
             # Threads that spin while they wait would take the cores from the reference, which runs in between.
-            environment = {"OMP_WAIT_POLICY": "passive", **os.environ}
+            environment = {"OMP_WAIT_POLICY": "passive", "GGML_NO_BACKTRACE": "1", **os.environ}
             process = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, env=environment
             )
@@ -91,7 +96,7 @@ class LlamaCppModel(BackendModel):
 def _reason_in(log: str) -> str:
     """The line of llama.cpp's log that says why it has ended."""
     lines = log.strip().splitlines() or ["it was killed"]
-    complaints = (line for line in lines if re.search(r"(?i)error( loading|:)|failed|invalid|assert", line))
+    complaints = (line for line in lines if re.search(r"(?i)error( loading|:)|failed|invalid|assert|unsupported", line))
     return next(complaints, lines[-1]).strip()[:300]
 
 

@@ -12,6 +12,7 @@ from numstab_core.results.ranking import RankedCandidate, Ranking, error_of, err
 from numstab_core.results.verdicts import Thresholds
 
 _SYMBOLS = {"safe": "circle", "risky": "diamond", "unsafe": "square"}
+_SIDES = ("top right", "bottom right", "top left", "bottom left")
 _LEAST_ERROR = 1e-9  # what is closer than this, or exact, is drawn here
 
 
@@ -38,6 +39,7 @@ def ranking_chart(ranking: Ranking, thresholds: Thresholds) -> go.Figure:
     line = {"color": NEUTRAL, "width": 1.5, "shape": "hv"}
     figure.add_scatter(**positions(unbeaten), name="best for their size", mode="lines", line=line, hoverinfo="skip")
     labels = _short_names([candidate.name for candidate in candidates])
+    sides = _sides(candidates)
     for verdict, symbol in _SYMBOLS.items():
         for has_fault in (False, True):
             group = [each for each in candidates if each.verdict == verdict and bool(each.fault) == has_fault]
@@ -48,7 +50,7 @@ def ranking_chart(ranking: Ranking, thresholds: Thresholds) -> go.Figure:
                     mode="markers+text",
                     marker={"color": VERDICT_COLOURS[verdict], "size": 12, "symbol": "x" if has_fault else symbol},
                     text=[f" {plain(labels[each.name])}" for each in group],
-                    textposition="top right",
+                    textposition=[sides[each.name] for each in group],
                     hovertext=[
                         f"{plain(each.name)}: {size_text(each.bytes or 0)}, {error_text(each.output)}" for each in group
                     ],
@@ -73,6 +75,19 @@ def ranking_chart(ranking: Ranking, thresholds: Thresholds) -> go.Figure:
     else:
         figure.update_yaxes(title="Output's SQNR (dB), worse →", autorange="reversed")
     return finish(figure, 400).update_layout(margin={"t": 44})
+
+
+def _sides(candidates: list[RankedCandidate]) -> dict[str, str]:
+    """Where each label goes. Marks that lie on top of each other take the sides in turn."""
+    sides = {}
+    for index, each in enumerate(candidates):
+        beneath = sum(
+            math.isclose(each.bytes or 0, other.bytes or 0, rel_tol=0.03)
+            and math.isclose(each.error, other.error, rel_tol=0.3)
+            for other in candidates[:index]
+        )
+        sides[each.name] = _SIDES[beneath % len(_SIDES)]
+    return sides
 
 
 def _short_names(names: list[str]) -> dict[str, str]:

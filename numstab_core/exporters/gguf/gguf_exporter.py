@@ -1,7 +1,6 @@
 """Writes a Hugging Face language model as a GGUF file, and opens that again: in llama.cpp, if it is there."""
 
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 
 from numstab_core.backends.llama_cpp.library import HOW_TO_GET_IT, LLAMA_CPP, find_library
@@ -19,7 +18,6 @@ from numstab_core.files.readers.gguf_model import read_metadata
 from numstab_core.files.sources.checkpoint import open_source
 from numstab_core.files.tensor import ReadOptions
 from numstab_core.files.writers.carrying import Notes
-from numstab_core.models.sources.gguf import tokenising
 from numstab_core.models.sources.gguf.gguf_comparison import compare_gguf
 from numstab_core.models.sources.gguf.gguf_model import model_of_gguf, rope_factors_in
 from numstab_core.models.sources.gguf.settings import CONTEXT, run_by
@@ -66,17 +64,16 @@ class GgufExporter:
         Raises NumstabError if llama.cpp splits plain text into other tokens than the original does.
         """
         layout = self.layout
+        runtime = LlamaCppModel(self.library, destination, _LABEL) if self.library else None
         unchecked = []
-        if self.library:
-            tokenise = LlamaCppModel(self.library, destination, _LABEL).tokenise
-            how = token_difference(self.original.task.processors.tokenizer, tokenise, PLAIN_TEXTS)
+        if runtime:
+            how = token_difference(self.original.task.processors.tokenizer, runtime.tokenise, PLAIN_TEXTS)
             if how:
                 raise NumstabError(f"Nothing was written, since llama.cpp's tokenizer is not the original's: {how}.")
         else:
-            tokenise = partial(tokenising.tokenise, layout.metadata)
             unchecked.append(Skipped("Its run in llama.cpp", f"llama.cpp was not found. {HOW_TO_GET_IT}", unread=1))
         as_run = run_by(layout.metadata, layout.constants.get(ROPE_FACTORS), layout.model.config)
-        comparison = compare_gguf(layout.metadata, as_run, self.original, tokenise, is_emulated=not self.library)
+        comparison = compare_gguf(layout.metadata, as_run, self.original, runtime)
         differences = (difference for difference in comparison.differences if difference.part != CONTEXT)
         unchecked += [Skipped(f"The effect of its {other.part}", other.how, unread=1) for other in differences]
         return [*unchecked, *comparison.unread]

@@ -9,7 +9,6 @@ from typing import Any
 from numpy.typing import NDArray
 
 from numstab_core.backends.torch.layer_discovery import layers_of
-from numstab_core.base.errors import NumstabError
 from numstab_core.engine.precision import LayerFormats, Operand, WeightLayout
 from numstab_core.engine.quantised_layers import Layer, LayerKind
 from numstab_core.exporters.gguf.named_mixes import ModelShape, format_in_mix, head_format, main_format
@@ -134,10 +133,3 @@ class GgufLayout:
         """A layer with its weights in a format, and its inputs as llama.cpp then rounds them."""
         inputs = None if layer.part is LayerKind.EMBEDDING and not self.is_head(layer) else activations_with(format)
         return LayerFormats(Operand(format.name), inputs, layer.form.value)
-
-
-def check_holds(format: Target) -> None:
-    """Raise NumstabError unless a GGUF file can hold weights in this format."""
-    if not isinstance(format, GgmlFormat) and format not in PLAIN_TYPES:
-        names = ", ".join([*(plain.name for plain in PLAIN_TYPES), *GGML_FORMATS])
-        raise NumstabError(f"A GGUF file cannot hold {format.name}. Choose from {names}.")

@@ -12,18 +12,18 @@ from numstab_core.base.extras import check_versions, import_extra
 from numstab_core.base.phrases import first_of
 from numstab_core.base.progress import Progress
 from numstab_core.exporters.gguf.gguf_layout import GgufLayout
-from numstab_core.exporters.gguf.template import read_template
+from numstab_core.exporters.gguf.template import Template, read_template
 from numstab_core.files.llama_cpp.architectures import ARCHITECTURES, architecture_for
 from numstab_core.files.llama_cpp.tensor_names import ROPE_FACTORS, Place, TensorNames
-from numstab_core.files.readers.gguf_model import ARCHITECTURE, GgufMetadata
+from numstab_core.files.readers.gguf_model import GgufMetadata
 from numstab_core.models.inputs.prompt import DataPath
 from numstab_core.models.sources.gguf import tokenising, vocabulary
-from numstab_core.models.sources.gguf.originals import outside_language_model
 from numstab_core.models.sources.gguf.rope import rope_factors
 from numstab_core.models.sources.gguf.settings import CONTEXT, change_text, run_by, settings_for
-from numstab_core.models.sources.gguf.text_differences import PLAIN_TEXTS, stored_differences, token_difference
+from numstab_core.models.sources.gguf.text_differences import plain_texts, stored_differences, token_difference
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.models.sources.model_source import ModelSource
+from numstab_core.models.sources.originals import outside_language_model
 from numstab_core.models.sources.pretrained import config_of
 from numstab_core.models.tasks.generation import GenerationTask
 
@@ -62,29 +62,16 @@ def layout_for(loaded: LoadedModel, template: DataPath | None = None) -> GgufLay
     """Lay a model out by its config, or as the `template` is. Raises NumstabError if no faithful file can be made."""
     model: Any = loaded.module
     label, tokenizer = loaded.label, loaded.task.processors.tokenizer
+    loaded.check_has_no_adapter()
     if not (is_pretrained(model) and isinstance(loaded.task, GenerationTask)) or model.config.is_encoder_decoder:
         raise NumstabError(f"numstab writes GGUF for causal language models with their heads, and {label} is not one.")
     if tokenizer is None or loaded.origin is None:
         raise NumstabError(f"A GGUF file holds its tokenizer, and {label} has none. Give a folder or id that has one.")
-    loaded.check_has_no_adapter()
-    config = model.config.get_text_config()
     ends = vocabulary.end_tokens(tokenizer, model.generation_config)
-    if template:
-        metadata, places, constants = read_template(template, model)
-        metadata |= vocabulary.own_tokens(tokenizer, metadata.get(f"{tokenising.KEY}tokens", []), ends)
-    else:
-        metadata = settings_for(config, _architecture_of(config, label))
-        try:
-            metadata |= vocabulary.vocabulary_for(tokenizer, config.vocab_size, ends)
-        except NumstabError as error:
-            raise NumstabError(f"{label} cannot be written as GGUF, since {error}. {_GIVE_A_TEMPLATE}") from error
-        places = _places(model, metadata[ARCHITECTURE])
-        factors = rope_factors(config) if metadata[ARCHITECTURE] == "llama" else None
-        constants = {} if factors is None else {ROPE_FACTORS: factors}
-    metadata |= {
-        "general.name": label.rpartition("/")[2],
-        "general.quantization_version": np.uint32(_QUANTIZATION_VERSION),
-    }
+    metadata, places, constants = read_template(template, model) if template else _by_config(model, tokenizer, label)
+    metadata |= vocabulary.own_tokens(tokenizer, metadata.get(f"{tokenising.KEY}tokens", []), ends)
+    metadata["general.name"] = label.rpartition("/")[2]
+    metadata["general.quantization_version"] = np.uint32(_QUANTIZATION_VERSION)
 
     as_run = run_by(metadata, constants.get(ROPE_FACTORS), model.config)
     problems = [change_text(name, *values) for name, values in as_run.changes.items() if name != CONTEXT]
@@ -94,16 +81,26 @@ def layout_for(loaded: LoadedModel, template: DataPath | None = None) -> GgufLay
         raise NumstabError(f"{label} cannot be written as GGUF, since its {part} would not be the original's: {how}.")
     towers = outside_language_model(model)
     _check_all_placed(model, places, towers, label)
-    notes = (
-        ["Only the language model is written. llama.cpp takes a model's other towers as a file apart."]
-        if towers
-        else []
-    )
+
+    notes = []
+    if towers:
+        notes.append("Only the language model is written. llama.cpp takes a model's other towers as a file apart.")
     if CONTEXT in as_run.changes and not template:
-        notes.append(
-            f"llama.cpp would not keep its attention window, so its context is {as_run.changes[CONTEXT][1]:,} tokens."
-        )
+        _, context = as_run.changes[CONTEXT]
+        notes.append(f"llama.cpp would not keep its attention window, so its context is {context:,} tokens.")
     return GgufLayout(model, metadata, places, loaded.origin.dtype, constants, tuple(notes))
+
+
+def _by_config(model: Any, tokenizer: Any, label: str) -> Template:
+    """All that a template would give, for a model that needs none."""
+    config = model.config.get_text_config()
+    architecture = _architecture_of(config, label)
+    try:
+        metadata = settings_for(config, architecture) | vocabulary.vocabulary_for(tokenizer, config.vocab_size)
+    except NumstabError as error:
+        raise NumstabError(f"{label} cannot be written as GGUF, since {error}. {_GIVE_A_TEMPLATE}") from error
+    factors = rope_factors(config) if architecture == "llama" else None
+    return Template(metadata, _places(model, architecture), {} if factors is None else {ROPE_FACTORS: factors})
 
 
 def _places(model: Any, architecture: str) -> dict[str, Place]:
@@ -122,7 +119,7 @@ def _check_all_placed(model: Any, places: dict[str, Place], towers: set[str], la
 
 def _token_problems(metadata: GgufMetadata, tokenizer: Any) -> list[tuple[str, str]]:
     try:
-        how = token_difference(tokenizer, partial(tokenising.tokenise, metadata), PLAIN_TEXTS)
+        how = token_difference(tokenizer, partial(tokenising.tokenise, metadata), plain_texts(tokenizer))
     except NumstabError:  # a template's kind of tokenizer, which only the run of the written file can check
         return []
     return [("tokenizer", how)] if how else []

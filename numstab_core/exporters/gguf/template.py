@@ -7,17 +7,19 @@ from numpy.typing import NDArray
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import first_of
+from numstab_core.base.progress import silent
 from numstab_core.files.llama_cpp.as_in_transformers import partners_in, samples_of
+from numstab_core.files.llama_cpp.split_files import with_other_parts
 from numstab_core.files.llama_cpp.tensor_names import Place
 from numstab_core.files.readers.gguf_model import ARCHITECTURE, GgufMetadata, read_metadata
-from numstab_core.files.sources.checkpoint import open_source
+from numstab_core.files.sources.checkpoint import as_place, locate, open_source
 from numstab_core.files.tensor import ReadOptions, Tensor
 from numstab_core.models.inputs.prompt import DataPath
 from numstab_core.models.sources.gguf.gguf_model import file_of
-from numstab_core.models.sources.gguf.originals import originals_of
 from numstab_core.models.sources.gguf.vocabulary import CHAT_TEMPLATE, END_KEYS
+from numstab_core.models.sources.originals import originals_of
 
-_OF_THAT_FILE = ("general.", "quantize.", "split.", CHAT_TEMPLATE, *END_KEYS[1:])  # keys that are not carried over
+_OF_THAT_FILE = ("general.", "quantize.", "split.", CHAT_TEMPLATE, *END_KEYS[1:3])  # keys that are not carried over
 # Quantising and fine-tuning move a tensor by less than these. Reordering it, or adding 1 to it, moves it by more.
 _MOST_ERROR = 0.4  # of its energy
 _MOST_SHIFT = 0.25  # of its mean
@@ -31,7 +33,8 @@ class Template(NamedTuple):
 
 def read_template(template: DataPath, model: Any) -> Template:
     """Raises NumstabError unless each of the template's tensors is one of the model's, laid out in a known way."""
-    source = open_source(template, ReadOptions())
+    paths, _ = locate([as_place(template)], silent)
+    source = open_source(with_other_parts(paths), ReadOptions())
     checkpoint = source.checkpoints[-1]
     file = file_of(checkpoint)
     if file is None:

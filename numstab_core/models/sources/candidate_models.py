@@ -22,12 +22,13 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
 from numstab_core.engine.precision import LayerFormats
 from numstab_core.files.llama_cpp.as_in_transformers import settings_of
+from numstab_core.files.llama_cpp.split_files import with_other_parts
 from numstab_core.files.quantised.config import config_in
 from numstab_core.files.readers.gguf_model import read_metadata
 from numstab_core.files.sources.checkpoint import Checkpoint, commonest_formats, locate, open_layout, open_source
 from numstab_core.files.sources.grouping import model_folder
 from numstab_core.files.sources.onnx_files import graph_in
-from numstab_core.files.tensor import ReadOptions
+from numstab_core.files.tensor import ReadOptions, Tensor
 from numstab_core.models.inputs.processors import Processors
 from numstab_core.models.sources.loaded_model import LoadedModel, from_module
 from numstab_core.models.sources.model_source import ModelSource
@@ -50,6 +51,7 @@ class CandidateModel:
     unread: tuple[Skipped, ...] = ()
     processors: Processors = field(default_factory=Processors)  # its own config and files, as far as it has any
     differences: tuple[OtherPart, ...] | None = None  # of a GGUF, which has its settings and tokenizer inside it
+    tables: Mapping[str, Tensor] | None = None  # a GGUF's embeddings and experts, by the reference's names
     size: int | None = None  # of its files of weights, in bytes
 
     @property
@@ -94,6 +96,8 @@ def _stored_candidate(
 
     label = source.place_label
     paths, layout = locate(source.places, progress)
+    if with_other_parts(paths) != paths:
+        paths, layout = locate(with_other_parts(paths), progress)
     possible_folders = (*paths, *(path.parent for path in paths)) if len(paths) > 1 else paths
     folder = next(filter(None, map(model_folder, possible_folders)), None)
     architecture = reference.module if isinstance(reference.executable, TorchModel) else None
@@ -131,8 +135,7 @@ def _stored_candidate(
 
 def _gguf_candidate(checkpoint: Checkpoint, reference: LoadedModel, label: str, runtime: str | None) -> CandidateModel:
     """A GGUF file, which runs by its own settings: in llama.cpp, or else in torch as llama.cpp would run it."""
-    # These load transformers.
-    from numstab_core.models.sources.gguf import gguf_comparison, gguf_model, settings, tokenising
+    from numstab_core.models.sources.gguf import gguf_comparison, gguf_model, settings  # these load transformers
 
     file = gguf_model.file_of(checkpoint)
     if file is None:
@@ -140,13 +143,15 @@ def _gguf_candidate(checkpoint: Checkpoint, reference: LoadedModel, label: str, 
     metadata = read_metadata(file)
     as_run = settings.run_by(metadata, gguf_model.rope_factors_in(checkpoint), reference.module.config)
     as_run.check_sizes(label)
-    if runtime:
-        model = LlamaCppModel(required_library(), file, label)
-        comparison = gguf_comparison.compare_gguf(metadata, as_run, reference, model.tokenise, is_emulated=False)
+    in_llama_cpp = LlamaCppModel(required_library(), file, label) if runtime else None
+    comparison = gguf_comparison.compare_gguf(metadata, as_run, reference, in_llama_cpp)
+    tables = gguf_model.tables_in(checkpoint, reference.module)
+    if in_llama_cpp:
         formats = commonest_formats(checkpoint) or [_stored_format(checkpoint).name]
-        return CandidateModel(model, label, formats, unread=comparison.unread, differences=comparison.differences)
-    tokenise = partial(tokenising.tokenise, metadata)
-    comparison = gguf_comparison.compare_gguf(metadata, as_run, reference, tokenise, is_emulated=True)
+        return CandidateModel(
+            in_llama_cpp, label, formats, unread=comparison.unread, differences=comparison.differences, tables=tables
+        )
+    reference.check_has_no_adapter()
     decoded = gguf_model.model_of_gguf(checkpoint, as_run.config, reference.module, label)
     _lend_generation_settings(reference.module, decoded.model, folder=None)
     return CandidateModel(
@@ -157,6 +162,7 @@ def _gguf_candidate(checkpoint: Checkpoint, reference: LoadedModel, label: str, 
         activations=decoded.inputs,
         unread=(*decoded.unread, *comparison.unread),
         differences=comparison.differences,
+        tables=tables,
     )
 
 

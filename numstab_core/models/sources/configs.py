@@ -22,6 +22,10 @@ def read_config(folder: Path, label: str, is_quantised: bool = False) -> Any:
     if not (folder / "config.json").is_file():
         if folder.is_dir():
             problem = "has no config.json"
+        elif folder.suffix.lower() == ".gguf":
+            raise NumstabError(
+                f"{label} is a GGUF file, which runs only as a candidate: `numstab diff ORIGINAL {label}`."
+            )
         elif folder.exists():
             problem = "is not a folder"
         else:

@@ -1,6 +1,7 @@
 """The answer for two models that are run side by side."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from numstab_core.analyses.diff.diff import DIFF_RUN_OPTIONS, diff_one, diff_pair, diff_several
 from numstab_core.analyses.diff.diff_options import DiffOptions, check_diff_options
@@ -8,6 +9,7 @@ from numstab_core.analyses.diff.model_pair import pair_up
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
 from numstab_core.examples import catalogue, transformer
+from numstab_core.files.llama_cpp.split_files import with_other_parts
 from numstab_core.models.inputs.prompt import InputOptions
 from numstab_core.models.sources.model_source import ModelSource
 from numstab_core.results.verdicts import Thresholds
@@ -66,6 +68,8 @@ def _candidate_source(
         return ModelSource(module=transformer.faulty_port(), label=candidate.label), files
     opened = open_source_spec(candidate, access, progress, apart=False)  # which holds it to what the server allows
     places = access.paths(candidate.upload) if candidate.upload else [access.resolve(candidate.location)]
+    if not candidate.upload and isinstance(places[0], Path):
+        access.check(candidate.location, with_other_parts([places[0]]))
     beside = files_of_model(candidate, access)  # the same for its tokenizer and settings
     stamps = dict(files.stamps + opened.stamps + beside.stamps)
     return ModelSource(tuple(places), label=candidate.label), replace(files, stamps=tuple(stamps.items()))

@@ -300,7 +300,7 @@ def test_a_gguf_file_is_compared_and_run_in_the_layout_of_transformers(stored, t
     of_the_weights = kl(stored[1], model, [INPUTS])
     assert of_the_weights < run.details["output"]["kl"] < 3 * of_the_weights  # its activations have 8 bits too
     assert run.verdicts == {"Q8_0": "risky"}
-    assert [entry.name for entry in run.skipped] == ["The file's settings"]
+    assert [entry.name for entry in run.skipped] == ["The file's metadata"]
     compared = ns.compare(stored[0], tmp_path / "model.gguf")
     assert (compared.details["unmatched"], compared.table["sqnr_db"].min() > 30) == ([], True)
 

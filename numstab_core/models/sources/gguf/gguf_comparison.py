@@ -2,24 +2,28 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from numstab_core.backends.llama_cpp.llama_model import LlamaCppModel
 from numstab_core.base.damaged import reading_file
 from numstab_core.base.errors import NumstabError
 from numstab_core.files.readers.gguf_model import GgufMetadata
+from numstab_core.models.sources.gguf.chat_differences import ChatComparison
 from numstab_core.models.sources.gguf.settings import CONTEXT, SettingsAsRun, change_text
 from numstab_core.models.sources.gguf.text_differences import (
-    PLAIN_TEXTS,
-    Tokenise,
+    plain_texts,
     stored_differences,
+    texts_with_added_tokens,
     token_difference,
 )
+from numstab_core.models.sources.gguf.tokenising import tokenise
 from numstab_core.models.sources.gguf.vocabulary import end_tokens
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.results.skipped import Skipped
 from numstab_core.rules.ports import OtherPart
 
-_MOST_INPUTS, _MOST_TOKENS = 64, 1024  # of the original's own, which are tokenised again by the file
+_USE_THE_RUNTIME = "Run it with --runtime llama.cpp"
 
 
 @dataclass(frozen=True)
@@ -29,32 +33,47 @@ class GgufComparison:
 
 
 def compare_gguf(
-    metadata: GgufMetadata, as_run: SettingsAsRun, original: LoadedModel, tokenise: Tokenise, is_emulated: bool
+    metadata: GgufMetadata, as_run: SettingsAsRun, original: LoadedModel, runtime: LlamaCppModel | None
 ) -> GgufComparison:
-    """`is_emulated` says that torch stands in for llama.cpp, so that what numstab does not know has had no effect."""
+    """Without the `runtime`, numstab stands in for llama.cpp, so what it does not know stays unread."""
     differences = list(_setting_differences(as_run))
-    unread = []
-    if as_run.unknown and is_emulated:
-        unread.append(Skipped("The file's settings", f"{as_run.unknown}. Run it with --runtime llama.cpp", unread=1))
+    unread = {}
+    if as_run.unknown and not runtime:
+        unread["The file's metadata"] = f"{as_run.unknown}. {_USE_THE_RUNTIME}"
     tokenizer = original.task.processors.tokenizer
     if tokenizer is None:
-        unread.append(Skipped("The file's tokenizer", "the original has none to compare it with", unread=1))
-        return GgufComparison(tuple(differences), tuple(unread))
+        unread["The file's tokenizer"] = "the original has none to compare it with"
+    else:
+        ends = end_tokens(tokenizer, getattr(original.module, "generation_config", None))
+        with reading_file("The file's vocabulary"):
+            found = _text_differences(metadata, tokenizer, ends, runtime, unread)
+        differences += [OtherPart(part, how, was_run=False) for part, how in found.items() if how]
+    return GgufComparison(tuple(differences), tuple(Skipped(name, why, unread=1) for name, why in unread.items()))
 
-    ends = end_tokens(tokenizer, getattr(original.module, "generation_config", None))
-    with reading_file("The file's vocabulary"):
-        found = dict(stored_differences(metadata, tokenizer, ends))
+
+def _text_differences(
+    metadata: GgufMetadata, tokenizer: Any, ends: list[int], runtime: LlamaCppModel | None, unread: dict[str, str]
+) -> dict[str, str]:
+    """A clause for each part, which is empty if it is the original's. What cannot be checked is added to `unread`."""
+    found = dict(stored_differences(metadata, tokenizer, ends))
+    if "vocabulary" in found:
+        return found
+    chats = ChatComparison(metadata, tokenizer)
+    texts = [*plain_texts(tokenizer), *texts_with_added_tokens(tokenizer), *chats.prompts()]
+    if runtime:
+        found["tokenizer"] = token_difference(tokenizer, runtime.tokenise, texts)
+    else:
         try:
-            if "vocabulary" not in found:
-                found["tokenizer"] = token_difference(
-                    tokenizer, tokenise, [*PLAIN_TEXTS, *_texts_of(original, tokenizer)]
-                )
+            found["tokenizer"] = token_difference(tokenizer, partial(tokenise, metadata), texts)
         except NumstabError as error:
-            if not is_emulated:
-                raise
-            unread.append(Skipped("The file's tokenizer", f"{error}. Run it with --runtime llama.cpp", unread=1))
-    differences += [OtherPart(part, how, was_run=False) for part, how in found.items() if how]
-    return GgufComparison(tuple(differences), tuple(unread))
+            unread["The file's tokenizer"] = f"{error}. {_USE_THE_RUNTIME}"
+    found["chat template"] = chats.by_jinja()
+    if runtime and not found["chat template"]:
+        try:
+            found["chat template in llama.cpp"] = chats.in_llama_cpp(runtime)
+        except NumstabError as error:
+            unread["The file's chat template in llama.cpp"] = str(error)
+    return found
 
 
 def _setting_differences(as_run: SettingsAsRun) -> Iterator[OtherPart]:
@@ -63,10 +82,3 @@ def _setting_differences(as_run: SettingsAsRun) -> Iterator[OtherPart]:
             yield OtherPart(*change_text(name, original, stored), was_run=True, grows_with_length=True)
         elif stored < original:  # a longer context takes nothing away
             yield OtherPart(*change_text(name, original, stored), was_run=False)
-
-
-def _texts_of(original: LoadedModel, tokenizer: Any) -> Iterator[str]:
-    """The inputs as text again, which shows how the file treats a chat template's special tokens."""
-    for batch in original.batches[:_MOST_INPUTS]:
-        if "input_ids" in batch.kwargs:
-            yield tokenizer.decode(batch.kwargs["input_ids"][0, :_MOST_TOKENS])

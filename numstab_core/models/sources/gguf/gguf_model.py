@@ -9,15 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numstab_core.backends.torch.layer_discovery import layers_of
+from numstab_core.base.errors import NumstabError
 from numstab_core.engine.precision import LayerFormats, Operand
 from numstab_core.engine.quantised_layers import LayerKind
-from numstab_core.files.llama_cpp.as_in_transformers import as_in_transformers
+from numstab_core.files.llama_cpp.as_in_transformers import as_in_transformers, partners_in
 from numstab_core.files.llama_cpp.tensor_names import HEAD, ROPE_FACTORS
 from numstab_core.files.readers.gguf_model import ARCHITECTURE, MAGIC
 from numstab_core.files.sources.checkpoint import Checkpoint
 from numstab_core.files.tensor import Tensor
-from numstab_core.models.sources.gguf.originals import originals_of, outside_language_model
 from numstab_core.models.sources.gguf.rope import RopeFactors
+from numstab_core.models.sources.originals import originals_of, outside_language_model
 from numstab_core.models.sources.quantised_checkpoints import DequantisedModel, dequantised
 from numstab_core.numerics.formats import FP32
 from numstab_core.numerics.rounding import widen
@@ -46,11 +47,22 @@ def activations_with(weights: Target) -> Operand | None:
     return None if weights is FP32 else Operand(weights.name)
 
 
+def tables_in(checkpoint: Checkpoint, original: Any) -> dict[str, Tensor]:
+    """The file's embeddings and stacks of experts, of which any one input uses only a part."""
+    originals = originals_of(original)
+    names = [layer.weight for layer in layers_of(original) if layer.part in (LayerKind.EMBEDDING, LayerKind.EXPERTS)]
+    partners = partners_in(checkpoint, {name: originals[name] for name in names})
+    return {name: tensor for name, (_, tensor) in partners.items()}
+
+
 def model_of_gguf(checkpoint: Checkpoint, config: Any, original: Any, label: str) -> DequantisedModel:
     """The file's weights in a model with `config`, which is the one that its settings give.
 
     The `original` lends what llama.cpp would not need, and the tensors whose layout is not known.
     """
+    for name, tensor in checkpoint.tensors.items():
+        if len(tensor.shape) == 1 and (tensor.quantised or tensor.format is not FP32):
+            raise NumstabError(f"llama.cpp cannot run {label}, since {name} is in {tensor.stored_as}, and not in fp32.")
     originals = originals_of(original)
     renamed = as_in_transformers(checkpoint, originals)
     tensors = {name: tensor for name, tensor in renamed.tensors.items() if name in originals}

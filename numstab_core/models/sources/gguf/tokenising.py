@@ -18,9 +18,12 @@ class TokenType(IntEnum):
     NORMAL = 1
     UNKNOWN = 2
     CONTROL = 3
-    USER_DEFINED = 4  # found in the text before it is split, as the two above are
+    USER_DEFINED = 4
     UNUSED = 5
     BYTE = 6
+
+
+FOUND_FIRST = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)  # in a text, before it is split
 
 
 class PreTokenizer(NamedTuple):
@@ -79,10 +82,9 @@ def tokenise(metadata: GgufMetadata, texts: Sequence[str]) -> list[list[int]]:
     tokens = metadata[f"{KEY}tokens"]
     ids = {token: index for index, token in enumerate(tokens)}
     plain_tokens = _byte_level(metadata, ids) if kind == BYTE_LEVEL else _sentencepiece(metadata, ids)
-    found_first = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
     types = metadata.get(f"{KEY}token_type", ())
     special = sorted(
-        (token for token, type in zip(tokens, types, strict=False) if token and type in found_first), key=len
+        (token for token, type in zip(tokens, types, strict=False) if token and type in FOUND_FIRST), key=len
     )
     pattern = re.compile(f"({'|'.join(map(re.escape, reversed(special))) or '(?!)'})")
 

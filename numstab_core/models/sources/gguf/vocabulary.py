@@ -19,17 +19,13 @@ from numstab_core.models.sources.gguf.tokenising import (
 )
 
 CHAT_TEMPLATE = "tokenizer.chat_template"
-END_KEYS = (f"{KEY}eos_token_id", f"{KEY}eot_token_id", f"{KEY}eom_token_id")
+END_KEYS = tuple(f"{KEY}{name}_token_id" for name in ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"))
 # llama.cpp also stops at tokens with these texts, whatever the file says.
-ENDS_BY_TEXT = (
-    "<|im_end|>",
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|end|>",
-    "<|endoftext|>",
-    "<|end_of_text|>",
-    "<end_of_turn>",
+ENDS_BY_TEXT = frozenset(
+    """<|im_end|> <|eot_id|> <|eom_id|> <|end|> <|endoftext|> <|end_of_text|> <end_of_turn> <end_of_utterance> </s>
+    <eos> <|return|> <|call|> <|calls|> <|flush|> <EOT> _<EOT> [EOT] [EOS] <turn|> <|tool_response>""".split()
 )
+TEMPLATE_TOKENS = ("bos_token", "eos_token")  # the only special tokens that llama.cpp gives a template by name
 # A text that each pre-tokenizer splits in its own way.
 TELLING_TEXT = (
     "He said I'LL pay 1234567 or 3.50, and they're (camelCase) at http://a.b/c/\n/d.\n\n"
@@ -56,22 +52,34 @@ def _chat_templates(tokenizer: Any) -> GgufMetadata:
     """The tokenizer's chat template, with any others that it has by name."""
     templates = tokenizer.chat_template or {}
     by_name = dict(templates) if isinstance(templates, dict) else {"default": templates}
+    for variable, token in tokenizer.special_tokens_map.items():
+        definition = f"{{%- set {variable} = {json.dumps(token, ensure_ascii=False)} %}}"
+        for name, template in by_name.items():
+            if variable not in TEMPLATE_TOKENS and variable in template:
+                by_name[name] = definition + "{{ '' }}" + template  # so that a line break at its start is not trimmed
     metadata: GgufMetadata = {CHAT_TEMPLATE: by_name.pop("default")} if "default" in by_name else {}
     if by_name:
         metadata[f"{CHAT_TEMPLATE}s"] = list(by_name)
     return metadata | {f"{CHAT_TEMPLATE}.{name}": template for name, template in by_name.items()}
 
 
-def vocabulary_for(tokenizer: Any, size: int, ends: list[int]) -> GgufMetadata:
-    """The metadata for a tokenizer, in a model with `size` rows of embeddings that stops at the tokens `ends`.
+def tokenizer_model(tokenizer: Any) -> dict[str, Any]:
+    """The "model" of its tokenizer.json, with each merge as a pair. Empty for a tokenizer that has no such file."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    model: dict[str, Any] = json.loads(backend.to_str())["model"] if backend else {}
+    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model.get("merges", ())]
+    return model | {"merges": merges}
+
+
+def vocabulary_for(tokenizer: Any, size: int) -> GgufMetadata:
+    """The metadata for a tokenizer, in a model with `size` rows of embeddings. `own_tokens` completes it.
 
     Raises NumstabError, with a clause, if it is of a kind that numstab cannot write.
     """
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    model = json.loads(backend.to_str())["model"] if backend else {}
+    model = tokenizer_model(tokenizer)
     if model.get("type") != "BPE":
         raise NumstabError("its tokenizer is not of the BPE kind")
-    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
+    merges = model["merges"]
     by_id = {index: token for token, index in tokenizer.get_vocab().items()}
     tokens = [by_id.get(index, f"[PAD{index}]") for index in range(size)]
     types = np.array([TokenType.NORMAL if index in by_id else TokenType.UNUSED for index in range(size)], np.int32)
@@ -89,8 +97,12 @@ def vocabulary_for(tokenizer: Any, size: int, ends: list[int]) -> GgufMetadata:
             "add_space_prefix": np.bool_(tokenizer.tokenize("a")[0].startswith(SPACE)),
         }
     else:
-        vocabulary |= {"model": BYTE_LEVEL, "pre": _pre_tokenizer_name(backend), "merges": list(map(" ".join, merges))}
-    return {f"{KEY}{key}": value for key, value in vocabulary.items()} | own_tokens(tokenizer, tokens, ends)
+        vocabulary |= {
+            "model": BYTE_LEVEL,
+            "pre": _pre_tokenizer_name(tokenizer.backend_tokenizer),
+            "merges": list(map(" ".join, merges)),
+        }
+    return {f"{KEY}{key}": value for key, value in vocabulary.items()}
 
 
 def _pre_tokenizer_name(backend: Any) -> str:
@@ -106,10 +118,13 @@ def _pre_tokenizer_name(backend: Any) -> str:
 
 
 def own_tokens(tokenizer: Any, tokens: list[str], ends: list[int]) -> GgufMetadata:
-    """What a fine-tune may change without changing the vocabulary: its special tokens and its chat templates."""
+    """What a fine-tune may change without changing the vocabulary: its special tokens and its chat templates.
+
+    `ends` are the tokens at which the model stops.
+    """
     before, after = added_around(tokenizer)
     ends = [end for end in ends if 0 <= end < len(tokens)]
-    eos = tokenizer.eos_token_id if tokenizer.eos_token_id in ends or not ends else ends[0]
+    eos = next(iter(ends), None) if tokenizer.eos_token_id is None else tokenizer.eos_token_id
     other_ends = sorted((end for end in ends if end != eos), key=lambda end: tokens[end] in ENDS_BY_TEXT)
     bos = before[0] if before else tokenizer.bos_token_id
     ids = {

@@ -1,4 +1,4 @@
-"""A Hugging Face model's tensors, in the form in which a GGUF file's are matched with them."""
+"""A torch model's tensors, in the form in which a file's are matched with them."""
 
 from functools import partial
 from typing import Any
@@ -17,12 +17,12 @@ def originals_of(model: Any) -> dict[str, Tensor]:
     return {
         name: Tensor(name, tuple(weight.shape), FP32, partial(flat_range, weight, convert=_in_fp32), identity=name)
         for name, weight in model.state_dict().items()
-        if weight.is_floating_point()
+        if isinstance(weight, torch.Tensor) and weight.is_floating_point()
     }
 
 
 def _in_fp32(rows: torch.Tensor) -> NDArray[Any]:
-    return as_array(in_memory(rows).float())
+    return as_array(in_memory(rows).float().cpu())
 
 
 def outside_language_model(model: Any) -> set[str]:
