@@ -2,8 +2,11 @@
 
 llama-perplexity measures every KL, against the F16 file. Python's documentation calibrates both, and other parts of it
 are the same domain. The other domain is Python's licence, on which no setting was tuned.
+
+AutoRound joins in if it is installed, with datasets and sentencepiece. It writes only llama-quantize's own mixes.
 """
 
+import importlib.util
 import pydoc_data.topics
 import sysconfig
 import tempfile
@@ -19,6 +22,7 @@ MIXES = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": ("IQ4_XS", "Q4_K_M"),
     "openai-community/gpt2": ("Q4_K_M", "Q3_K_M"),
 }
+WITH_AUTO_ROUND = ("HuggingFaceTB/SmolLM2-135M-Instruct", "Q4_K_M")  # it has no IQ4_XS
 PASSAGES, CHARACTERS = 20, 1500  # about 7,400 tokens
 
 
@@ -34,6 +38,22 @@ def write_texts(folder: Path) -> list[str]:
     return passages
 
 
+def auto_round(model: str, mix: str, passages: list[str], destination: Path) -> None:
+    """Its own search for scales, by an importance matrix, without its slow tuning."""
+    from auto_round import AutoRound
+
+    folder = destination.with_suffix("")
+    rounder = AutoRound(model, scheme=f"GGUF:{mix}", iters=0, dataset=passages, nsamples=len(passages), seqlen=256)
+    rounder.quantize_and_save(str(folder), format=f"gguf:{mix.lower()}")
+    next(folder.rglob("*.gguf")).rename(destination)
+
+
+def seconds_of(work, *arguments: object, **options: object) -> float:
+    start = time.perf_counter()
+    work(*arguments, **options)
+    return time.perf_counter() - start
+
+
 def compare(model: str, mixes: tuple[str, ...], folder: Path) -> list[tuple[str, ...]]:
     passages = write_texts(folder)
     original, importance = folder / "original.gguf", folder / "imatrix.gguf"
@@ -41,20 +61,25 @@ def compare(model: str, mixes: tuple[str, ...], folder: Path) -> list[tuple[str,
     imatrix_seconds = llama_cpp.imatrix(original, folder / "calibration.txt", importance)
     rows = []
     for mix in mixes:
-        theirs, ours = folder / f"theirs-{mix}.gguf", folder / f"ours-{mix}.gguf"
-        their_seconds = imatrix_seconds + llama_cpp.quantize(original, importance, theirs, mix)
-        start = time.perf_counter()
-        ns.quantize(model, ours, size=mix, inputs=passages)
+        files = {name: folder / f"{name}-{mix}.gguf" for name in ("llama-quantize", "numstab", "AutoRound")}
+        seconds = {
+            "llama-quantize": imatrix_seconds + llama_cpp.quantize(original, importance, files["llama-quantize"], mix),
+            "numstab": seconds_of(ns.quantize, model, files["numstab"], size=mix, inputs=passages),
+        }
+        if (model, mix) == WITH_AUTO_ROUND and importlib.util.find_spec("auto_round"):
+            seconds["AutoRound"] = seconds_of(auto_round, model, mix, passages, files["AutoRound"])
         figures = {}
-        for file, seconds in ((theirs, their_seconds), (ours, time.perf_counter() - start)):
-            kls = (llama_cpp.kl(original, file, folder / text) for text in ("same.txt", "other.txt"))
-            figures[file] = (file.stat().st_size / 1e6, *kls, seconds, *llama_cpp.tokens_per_second(file))
-        ratios = (mine / other for mine, other in zip(figures[ours], figures[theirs], strict=True))
-        rows += [
-            (f"{mix}, llama-quantize", *(f"{figure:.4g}" for figure in figures[theirs])),
-            (f"{mix}, numstab", *(f"{figure:.4g}" for figure in figures[ours])),
-            ("ratio", *(f"{ratio:.2f}" for ratio in ratios)),
-        ]
+        for name, time_taken in seconds.items():
+            kls = (llama_cpp.kl(original, files[name], folder / text) for text in ("same.txt", "other.txt"))
+            figures[name] = (
+                files[name].stat().st_size / 1e6,
+                *kls,
+                time_taken,
+                *llama_cpp.tokens_per_second(files[name]),
+            )
+            rows.append((f"{mix}, {name}", *(f"{figure:.4g}" for figure in figures[name])))
+        ratios = (ours / theirs for ours, theirs in zip(figures["numstab"], figures["llama-quantize"], strict=True))
+        rows.append(("numstab over llama-quantize", *(f"{ratio:.2f}" for ratio in ratios)))
     return rows
 
 

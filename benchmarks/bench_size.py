@@ -39,8 +39,8 @@ answer = run.verdict + "".join(f", {{f.kind}} in {{f.module}}" for f in run.find
 _PLAN = """plan = ns.plan(model, [ids(128), ids(128, 1)], progress=progress)
 answer = f"{'met' if plan.met else 'not met'}: {plan.fixes[0].summary}" """
 _QUANTIZE = """batches = [ids(256, seed) for seed in range(4)]
-found = ns.quantize(model, model + "-out", bits=5, inputs=batches, progress=progress)
-answer = f"{found.bits:.2f} bits, {found.bytes / 1e9:.2f} GB" """
+found = ns.quantize(model, model + "{ending}", bits=5, inputs=batches, progress=progress)
+answer = f"{{found.bits:.2f}} bits, {{found.bytes / 1e9:.2f}} GB" """
 _DIFF = """run = ns.diff(model, model, ids({tokens}), format="bf16", progress=progress)
 answer = run.verdict + f", parting at {{run.details['first_divergence']}}" """
 _ONE_CORE = os.environ | {"OMP_NUM_THREADS": "1"}
@@ -89,13 +89,15 @@ if __name__ == "__main__":
         if not (folder / "config.json").exists():
             write_llama(folder, PLANTED)
         (small := Path(temporary, "1b")).mkdir()
-        write_llama(small, **ONE_BILLION)
+        write_llama(small, **ONE_BILLION, vocab_size=49152)
+        transformers.AutoTokenizer.from_pretrained(f"{SMOL}-Instruct").save_pretrained(small)  # which a GGUF needs
         rows = [
             row("SmolLM2-135M, 2,048 tokens", SMOL, _TRACE.format(tokens=2048), 5),
             row("7B, trace of 128 tokens", folder, _TRACE.format(tokens=128), 6),
             row("SmolLM2-135M, diff of 2,048 tokens", SMOL, _DIFF.format(tokens=2048), 5),
             row("7B, diff of 128 tokens", folder, _DIFF.format(tokens=128), 6),
-            row("1B, quantize on 4 batches of 256", small, _QUANTIZE, 4),
+            row("1B, quantize on 4 batches of 256", small, _QUANTIZE.format(ending="-out"), 4),
+            row("1B, the same to GGUF", small, _QUANTIZE.format(ending=".gguf"), 4),
             row("7B, plan on 2 batches of 128", folder, _PLAN, 6),
         ]
     print_table(f"Size (planted: {PLANTED})", ("run", "memory", "target", "time", "forecast", "answer"), rows)
