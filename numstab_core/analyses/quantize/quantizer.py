@@ -2,7 +2,8 @@
 
 import shutil
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -15,12 +16,13 @@ from numstab_core.analyses.quantize.containers.container import Container
 from numstab_core.analyses.quantize.layer_scoring import harms_of, round_with_feedback
 from numstab_core.analyses.quantize.own_text import own_text
 from numstab_core.analyses.quantize.quantize_options import QuantizeSettings
-from numstab_core.analyses.quantize.scores import LayerGroup, LayerScores
+from numstab_core.analyses.quantize.scores import LayerScores
 from numstab_core.analyses.trace.calibration import fused_ranges, run_calibration
 from numstab_core.backends.torch.interception.sampling import LayerSamples, ProductKeeper, sampled_bytes
 from numstab_core.backends.torch.memory import give_back_memory
 from numstab_core.backends.torch.precision.hugging_face import is_pretrained
 from numstab_core.backends.torch.remembered_run import RememberedRun
+from numstab_core.backends.torch.side_by_side import side_by_side
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted
@@ -35,6 +37,7 @@ from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.results.outcome import Outcome
 from numstab_core.tensors.converting.format_patterns import KEEP
 
+_Choice = tuple[Layer, str]  # a layer, and the name of one of the formats that it may get
 _BATCHES_BETWEEN_TRIMS = 8  # taking memory back from the system costs a fifth of a batch's time
 
 
@@ -66,7 +69,7 @@ class Quantizer:
         self.held_out_run = RememberedRun(self.reference, self.data.held_out)
         self._samples = LayerSamples(scratch, self._all_layers(), self.container.ties)
         self._own_text: list[Batch] = []
-        self._rounded: dict[tuple[Layer, str], LayerFormats] = {}
+        self._rounded: dict[_Choice, LayerFormats] = {}
 
     def _all_layers(self) -> list[Layer]:
         return [layer for layers in self.groups.values() for layer in layers]
@@ -110,16 +113,14 @@ class Quantizer:
         """Each group's size and estimated harm in each format."""
         self.sample(stage_progress(progress, 0, 0.5))
         sized = self.sizes
-        groups = {}
-        idle = []
-        for index, (name, group) in enumerate(sized.groups.items()):
-            progress(0.5 + 0.45 * index / len(sized.groups), f"Scoring {name}")
-            if any(self._samples.has(layer.weight) for layer in self.groups[name]):
-                groups[name] = replace(group, harms=self._harms(name, group))
-            else:  # unknown is not harmless
-                groups[name] = replace(group, sizes={KEEP: group.sizes[KEEP]})
-                idle.append(name)
-
+        idle = [
+            name for name, layers in self.groups.items() if not any(self._samples.has(each.weight) for each in layers)
+        ]
+        harms = self._harms([name for name in self.groups if name not in idle], stage_progress(progress, 0.5, 0.95))
+        groups = {  # unknown is not harmless, so an idle group can only stay as it is
+            name: replace(group, sizes={KEEP: group.sizes[KEEP]}) if name in idle else replace(group, harms=harms[name])
+            for name, group in sized.groups.items()
+        }
         if not any(group.takes_a_format for group in groups.values()):
             raise NumstabError(f"The inputs reach none of the layers of {self.model.label} that can be quantised.")
         progress(0.95, f"Running the model as it is, in {sized.dtype}")
@@ -142,12 +143,23 @@ class Quantizer:
             )
         return replace(sized, groups=groups, floor=harm_of(floor), logits=floor.extent.are_logits, notes=tuple(notes))
 
-    def _harms(self, group_name: str, group: LayerGroup) -> dict[str, float]:
-        harms = Counter[str]()
-        for layer in self.groups[group_name]:
-            choices = {name: self._formats(group_name, layer, name) for name in group.sizes if name != KEEP}
-            harms.update(harms_of(layer, self._weight(layer), self._samples, choices, self.settings.rounding == "gptq"))
-        return dict(harms)
+    def _harms(self, group_names: Sequence[str], progress: Progress) -> dict[str, dict[str, float]]:
+        """The harm of each of these groups in each format that it can take."""
+        group_of = {layer: name for name in group_names for layer in self.groups[name]}
+        choices = {
+            layer: {name: self._formats(group, layer, name) for name in self.sizes.groups[group].sizes if name != KEEP}
+            for layer, group in group_of.items()
+        }
+
+        def score(layer: Layer) -> dict[str, float]:
+            return harms_of(layer, self._weight(layer), self._samples, choices[layer], self.settings.rounding == "gptq")
+
+        harms = {name: Counter[str]() for name in group_names}
+        with closing(side_by_side(score, list(choices))) as results:
+            for index, layer in enumerate(choices):
+                progress(index / len(choices), f"Scoring {layer.name}")
+                harms[group_of[layer]].update(next(results))
+        return {name: dict(by_format) for name, by_format in harms.items()}
 
     def _weight(self, layer: Layer) -> Tensor:
         return self.reference.wide_module.get_parameter(layer.weight)
@@ -167,17 +179,33 @@ class Quantizer:
     def rounded(self, mix: Mapping[str, str], progress: Progress) -> Precision:
         """Round the layers as `mix` says, which has a format for each group. A layer is rounded to each format once."""
         chosen = [(name, layer) for name, layers in self.groups.items() for layer in layers if mix[name] != KEEP]
-        for index, (group_name, layer) in enumerate(chosen):
-            if (layer, mix[group_name]) in self._rounded:
-                continue
-            formats = self._formats(group_name, layer, mix[group_name])
-            if self.settings.rounding == "gptq":
-                progress(index / len(chosen), f"Rounding {layer.name}")
-                formats = replace(formats, rounded_in=str(self._scratch / f"rounded-{len(self._rounded)}"))
-                round_with_feedback(layer, self._weight(layer), self._samples, formats)
-            self._rounded[layer, mix[group_name]] = formats
+        new = {
+            (layer, mix[name]): self._formats(name, layer, mix[name])
+            for name, layer in chosen
+            if (layer, mix[name]) not in self._rounded
+        }
+        self._rounded |= self._with_feedback(new, progress) if self.settings.rounding == "gptq" else new
         layers = {layer.weight: self._rounded[layer, mix[name]] for name, layer in chosen}
         return replace(self.container.arithmetic, layers=with_ties(layers, self.container.ties))
+
+    def _with_feedback(
+        self, nearest: Mapping[_Choice, LayerFormats], progress: Progress
+    ) -> dict[_Choice, LayerFormats]:
+        """Round these layers with error feedback, into files in the scratch folder."""
+        stored = {
+            choice: replace(formats, rounded_in=str(self._scratch / f"rounded-{number}"))
+            for number, (choice, formats) in enumerate(nearest.items(), len(self._rounded))
+        }
+
+        def round_layer(choice: _Choice) -> None:
+            layer, _ = choice
+            round_with_feedback(layer, self._weight(layer), self._samples, stored[choice])
+
+        with closing(side_by_side(round_layer, list(stored))) as results:
+            for index, (layer, _) in enumerate(stored):
+                progress(index / len(stored), f"Rounding {layer.name}")
+                next(results)
+        return stored
 
     def measure(self, precision: Precision) -> Outcome:
         """The figures on the held-out inputs."""

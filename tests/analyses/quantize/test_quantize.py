@@ -14,6 +14,7 @@ from numstab_core.analyses.quantize import calibration_data, quantize
 from numstab_core.analyses.quantize.quantize_options import Budget, QuantizeSettings
 from numstab_core.analyses.trace import calibration
 from numstab_core.backends.torch.error_feedback import SecondMoments, rounded_with_feedback
+from numstab_core.backends.torch.side_by_side import side_by_side
 from numstab_core.base.progress import silent
 from numstab_core.engine.schemes import PRESETS
 from numstab_core.exporters.compressed_tensors import folder_loader, folder_writer
@@ -262,3 +263,13 @@ def test_a_score_that_is_near_zero_for_one_input_does_not_inflate_the_estimate(t
         model.score.weight -= 0.9999 * (model.score.weight @ hidden) * hidden / hidden.square().sum()
     result = ns.quantize(model, tmp_path / "out", "int4:group32", inputs=batches, rounding="nearest")
     assert 10 * np.log10(result.estimate / result.harm) == pytest.approx(0, abs=6)
+
+
+def test_layers_are_worked_on_side_by_side_in_order_and_torch_gets_its_threads_back():
+    before = torch.get_num_threads()
+    torch.set_num_threads(4)
+    try:
+        found = list(side_by_side(lambda number: (number, torch.get_num_threads()), range(5)))
+        assert (found, torch.get_num_threads()) == ([(number, 2) for number in range(5)], 4)
+    finally:
+        torch.set_num_threads(before)
