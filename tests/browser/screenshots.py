@@ -16,6 +16,7 @@ SHOTS = {
     "onnx": ("/Model_run?source=run:Xenova/all-MiniLM-L6-v2", "Peak along execution"),
     "tradeoffs": ("/Trade_offs?source=distilbert/distilgpt2&runtime=my+own+loader", "an estimated KL"),
     "quantising": ("/Trade_offs?source=HuggingFaceTB/SmolLM2-135M-Instruct", "an estimated KL"),
+    "gguf": ("/Trade_offs?source=HuggingFaceTB/SmolLM2-135M-Instruct&runtime=llama.cpp", "an estimated KL"),
     "training": ("/Training?source=example:training", "What to do"),
     "tensor": (
         "/Heatmaps?source=example:transformer&tensor=layers.4.mlp_norm.weight&tensor_format=fp8_e4m3",

@@ -10,6 +10,8 @@ import transformers
 from tokenizers import normalizers
 
 import numstab_core as ns
+from numstab_core.analyses.quantize.quantize_options import Budget, parse_quantize_settings
+from numstab_core.analyses.quantize.scores import LayerGroup, LayerScores
 from tests.cli.driving import numstab
 from tests.gguf_files.other_architectures import faithful_file
 from tests.gguf_files.tiny_models import CHAT, EXPERTS, KINDS, TEXTS, YARN, altered, kl, tiny, with_tokenizer_changed
@@ -217,3 +219,18 @@ def test_a_template_with_other_merges_is_refused(llama, tmp_path):
     template = altered(tmp_path / "a.gguf", tmp_path / "b.gguf", settings={"tokenizer.ggml.merges": merges[:-1]})
     with pytest.raises(ns.NumstabError, match="its list of merges would not be the original's"):
         ns.convert(llama[0], tmp_path / "c.gguf", "fp32", template=template, inputs="a")
+
+
+def test_a_name_limits_the_time_too_and_a_size_in_bytes_does_not():
+    sizes, times = {"IQ4_NL": 18, "Q5_0": 22, "Q8_0": 34}, {"IQ4_NL": 1.0, "Q5_0": 1.8, "Q8_0": 1.4}
+    harms = {"IQ4_NL": 1.0, "Q5_0": 0.25, "Q8_0": 0.0}
+    groups = {
+        str(weight): LayerGroup(32, sizes | {"keep": 64}, {name: weight * harms[name] for name in harms}, times=times)
+        for weight in (1, 2, 3, 4)
+    }
+    settings = parse_quantize_settings(list(sizes), None, "gptq", (), as_gguf=True)
+    scores = LayerScores(settings, groups, 0, 256, "fp32", "fp16", named_sizes={"Q4_0": 88}, named_times={"Q4_0": 4.5})
+    search = scores.search(settings.formats)
+    assert list(scores.formats_in(scores.within(search, Budget(size=88))).values()) == ["Q5_0"] * 4
+    fast = scores.within(search, Budget(like="Q4_0"))
+    assert (list(scores.formats_in(fast).values()), fast.error) == (["IQ4_NL", "IQ4_NL", "IQ4_NL", "Q8_0"], 1 + 2 + 3)

@@ -129,7 +129,7 @@ class Budget:
     bits: float | None = None  # stored for each weight of the layers that are quantised, scales included
     size: int | None = None  # of the files of weights, in bytes
     max_kl: float | None = None
-    like: str | None = None  # the size of llama-quantize's file of this name, such as Q4_K_M
+    like: str | None = None  # the size and the speed of llama-quantize's file of this name, such as Q4_K_M
 
     def __str__(self) -> str:
         if self.bits is not None:

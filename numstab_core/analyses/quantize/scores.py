@@ -22,6 +22,7 @@ class LayerGroup:
     sizes: dict[str, int]  # in bytes, in each format that they can be written in, and under KEEP as they are
     harms: dict[str, float]  # estimated, in each of those formats; empty before they are scored
     written_as: dict[str, str] = field(default_factory=dict)  # what stands in for each that does not fit their rows
+    times: dict[str, float] = field(default_factory=dict)  # that each adds to llama.cpp's time for a token
 
     @property
     def takes_a_format(self) -> bool:
@@ -46,6 +47,7 @@ class LayerScores:
     notes: tuple[str, ...] = ()
     all_weights: int = 0  # of the whole model
     named_sizes: dict[str, int] = field(default_factory=dict)  # of llama-quantize's files, such as Q4_K_M, in bytes
+    named_times: dict[str, float] = field(default_factory=dict)  # that the groups take in those files
 
     @property
     def weights(self) -> int:
@@ -120,8 +122,13 @@ class LayerScores:
         """The best mix for the budget. If none meets it, the one that is returned says so."""
         if budget.max_kl is not None:
             return search.within_error(budget.max_kl)
+        if budget.like:
+            columns = search.costs.formats
+            times = [[group.times.get(name, 0.0) for name in columns] for group in self.groups.values()]
+            by_row = np.array([*times, [0.0] * len(columns)])  # the last is REST
+            return search.within_size_and_time(self.named_sizes[budget.like], by_row, self.named_times[budget.like])
         if budget.bits is None:
-            return search.within_size(self.in_bytes(budget).size or 0)  # without a budget, there is one format
+            return search.within_size(budget.size or 0)  # without a budget, there is one format
         mix = search.within_size(self.fixed_bytes + budget.bits * self.weights / 8)
         return replace(mix, met=round(self.bits_of(mix.bytes), 2) <= budget.bits)  # NVFP4's 4.5 bits are a hair more
 

@@ -21,6 +21,22 @@ from numstab_core.numerics.scaled.targets import GGML_FORMATS, GgmlFormat, Targe
 
 PLAIN_TYPES = {FP32: "F32", FORMATS["fp16"]: "F16", FORMATS["bf16"]: "BF16"}
 _SMALLEST_BLOCK = 32
+# The mean of the times to generate and to read a prompt, measured on llama.cpp's AVX2 kernels. Blocks of 32 with a
+# fifth bit or an offset are slow to unpack.
+_TIMES = {
+    "Q3_K": 1.05,
+    "IQ4_XS": 1.1,
+    "IQ4_NL": 1.05,
+    "Q4_0": 1.05,
+    "Q4_K": 1.0,
+    "Q4_1": 1.7,
+    "Q5_0": 1.8,
+    "Q5_K": 1.15,
+    "Q5_1": 2.2,
+    "Q6_K": 1.1,
+    "Q8_0": 1.4,
+}
+_TIME_UNQUANTISED = 1.9
 _KINDS = (LayerKind.LINEAR, LayerKind.EXPERTS, LayerKind.HEAD, LayerKind.EMBEDDING)  # all else must be in fp32
 
 
@@ -124,10 +140,22 @@ class GgufLayout:
         sizes = sizes_in(layout_settings(self.metadata))
         heads = sizes.get("attention.head_count", 1)
         queries_per_key = heads // sizes.get("attention.head_count_kv", heads)
-        return ModelShape(sizes.get("block_count", 1), queries_per_key, sizes.get("expert_count", 0))
+        return ModelShape(
+            sizes.get("block_count", 1),
+            queries_per_key,
+            sizes.get("expert_count", 0),
+            sizes.get("expert_used_count", 0),
+        )
 
     def bytes_of(self, layer: Layer, format: Target) -> int:
         return sum(tensor.bytes_in(format) for tensor in self.tensors_of(layer))
+
+    def time_of(self, layer: Layer, format: Target) -> float:
+        """What a layer adds to llama.cpp's time for a token, in units of one weight in Q4_K."""
+        if layer.part is LayerKind.EMBEDDING and not self.is_head(layer):
+            return 0.0
+        share = self._shape.share_of_experts_used if layer.part is LayerKind.EXPERTS else 1.0
+        return layer.size * share * _TIMES.get(format.name, _TIME_UNQUANTISED)
 
     def formats_of(self, layer: Layer, format: Target) -> LayerFormats:
         """A layer with its weights in a format, and its inputs as llama.cpp then rounds them."""

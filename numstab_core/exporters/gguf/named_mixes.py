@@ -14,11 +14,16 @@ _OTHER_NAMES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
 
 @dataclass(frozen=True)
 class ModelShape:
-    """What llama-quantize's choices depend on."""
+    """What llama-quantize's choices, and the time of a token, depend on."""
 
     blocks: int
     queries_per_key: int
     experts: int
+    experts_used: int  # for each token
+
+    @property
+    def share_of_experts_used(self) -> float:
+        return self.experts_used / max(self.experts, 1)
 
 
 def mix_name(word: str) -> str | None:

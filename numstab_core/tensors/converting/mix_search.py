@@ -1,7 +1,10 @@
 """The search for a mix of formats within a budget, from a scan's table to the format of each tensor."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.tensors.converting import tradeoffs
@@ -9,6 +12,8 @@ from numstab_core.tensors.converting.format_patterns import KEEP, parse_patterns
 from numstab_core.tensors.converting.tradeoffs import FormatCosts, FormatIndices, Frontier
 
 _SUM_TOLERANCE = 1e-9  # of a sum of errors
+_PRICE_POWERS = (-6.0, 10.0)  # of two: the range in which the price of all the time lies, over all the error
+_BISECTIONS = 8
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,31 @@ class MixSearch:
         choice = tradeoffs.within_size(self.costs, self.frontier, self.mix_from, size)
         mix_size, _ = self.costs.of(choice)
         return self._mix(choice, met=mix_size <= size)
+
+    def within_size_and_time(self, size: float, times: NDArray[np.float64], limit: float) -> Mix:
+        """As `within_size`, among the mixes whose `times`, by tensor and format, add up to `limit` at most.
+
+        Time gets a price in error, and bisection finds the lowest price that is enough. If none is, time is ignored.
+        """
+
+        def is_fast(mix: Mix) -> bool:
+            return bool(times[np.arange(len(times)), mix.choice].sum() <= limit)
+
+        best = self.within_size(size)
+        if is_fast(best):
+            return best
+        low, high = _PRICE_POWERS
+        unit = (best.error or 1.0) / limit
+        for _ in range(_BISECTIONS):
+            power = (low + high) / 2
+            costs = replace(self.costs, errors=self.costs.errors + unit * 2**power * times)
+            priced = replace(self, costs=costs, frontier=tradeoffs.frontier_of(costs, costs.formats[1:]))
+            mix = priced.within_size(size)
+            if is_fast(mix):
+                best, high = self._mix(mix.choice, mix.met), power
+            else:
+                low = power
+        return best
 
     def within_error(self, limit: float) -> Mix:
         """The smallest mix that is exact enough. `limit` is a KL or an SQNR in dB, as `costs.basis` says."""

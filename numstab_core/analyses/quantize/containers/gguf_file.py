@@ -1,6 +1,7 @@
 """A GGUF file, as `quantize` writes it."""
 
 from collections.abc import Mapping
+from itertools import starmap
 from pathlib import Path
 
 from numstab_core.analyses.quantize.quantize_options import QuantizeSettings
@@ -47,9 +48,11 @@ class GgufContainer:
         layout = self._layout
         beside = bytes_beside_layers(layout)
         wide = {layer.name: layout.bytes_of(layer, layout.wide) for layer in layout.layers}
-        named_sizes = {
-            mix: beside + sum(layout.bytes_of(layer, layout.format_in_mix(layer, mix)) for layer in layout.layers)
-            for mix in MIX_NAMES
+        mixes = {mix: {layer: layout.format_in_mix(layer, mix) for layer in layout.layers} for mix in MIX_NAMES}
+        named_sizes = {mix: beside + sum(starmap(layout.bytes_of, formats.items())) for mix, formats in mixes.items()}
+        named_times = {
+            mix: sum(layout.time_of(layer, formats[layer]) for (layer,) in self.groups.values())
+            for mix, formats in mixes.items()
         }
         return LayerScores(
             settings=self._settings,
@@ -61,15 +64,19 @@ class GgufContainer:
             notes=layout.notes,
             all_weights=sum(tensor.size for tensor in layout.tensors),
             named_sizes=named_sizes,
+            named_times=named_times,
         )
 
     def _sized_group(self, layer: Layer) -> LayerGroup:
         formats = {name: layer.format_in(scheme.weights) for name, scheme in self._settings.schemes.items()}
-        sizes = {
-            name: self._layout.bytes_of(layer, format) for name, format in {KEEP: self._layout.wide, **formats}.items()
-        }
-        written_as = {name: format.name for name, format in formats.items() if format.name != name}
-        return LayerGroup(weights=layer.size, sizes=sizes, harms={}, written_as=written_as)
+        with_wide = {KEEP: self._layout.wide, **formats}
+        return LayerGroup(
+            weights=layer.size,
+            sizes={name: self._layout.bytes_of(layer, format) for name, format in with_wide.items()},
+            harms={},
+            written_as={name: format.name for name, format in formats.items() if format.name != name},
+            times={name: self._layout.time_of(layer, format) for name, format in with_wide.items()},
+        )
 
     def formats_of(self, group: str, layer: Layer, scheme: str, calibration: Calibration) -> LayerFormats:
         return self._layout.formats_of(layer, layer.format_in(self._settings.schemes[scheme].weights))

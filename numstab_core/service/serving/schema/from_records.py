@@ -240,7 +240,9 @@ def _quantise_settings(record: records.KeptQuantiseSettings) -> QuantizeSettings
 
 def _layer_scores(record: records.KeptLayerScores) -> LayerScores:
     groups = {
-        name: LayerGroup(weights=group.weights, sizes=group.sizes, harms=group.harms, written_as=group.written_as)
+        name: LayerGroup(
+            weights=group.weights, sizes=group.sizes, harms=group.harms, written_as=group.written_as, times=group.times
+        )
         for name, group in record.groups.items()
     }
     return LayerScores(
@@ -255,6 +257,7 @@ def _layer_scores(record: records.KeptLayerScores) -> LayerScores:
         notes=record.notes,
         all_weights=record.all_weights,
         named_sizes=record.named_sizes,
+        named_times=record.named_times,
     )
 
 

@@ -232,6 +232,7 @@ class KeptLayerGroup(msgspec.Struct, frozen=True):
     sizes: dict[str, int]
     harms: dict[str, float]
     written_as: dict[str, str] = {}
+    times: dict[str, float] = {}
 
 
 class KeptLayerScores(msgspec.Struct, frozen=True):
@@ -246,6 +247,7 @@ class KeptLayerScores(msgspec.Struct, frozen=True):
     notes: tuple[str, ...]
     all_weights: int = 0
     named_sizes: dict[str, int] = {}
+    named_times: dict[str, float] = {}
 
 
 class KeptBudget(msgspec.Struct, frozen=True):

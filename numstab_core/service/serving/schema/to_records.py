@@ -243,7 +243,7 @@ def _quantise_settings(settings: QuantizeSettings) -> records.KeptQuantiseSettin
 def _layer_scores(scores: LayerScores) -> records.KeptLayerScores:
     groups = {
         name: records.KeptLayerGroup(
-            weights=group.weights, sizes=group.sizes, harms=group.harms, written_as=group.written_as
+            weights=group.weights, sizes=group.sizes, harms=group.harms, written_as=group.written_as, times=group.times
         )
         for name, group in scores.groups.items()
     }
@@ -259,6 +259,7 @@ def _layer_scores(scores: LayerScores) -> records.KeptLayerScores:
         notes=scores.notes,
         all_weights=scores.all_weights,
         named_sizes=scores.named_sizes,
+        named_times=scores.named_times,
     )
 
 

@@ -59,7 +59,7 @@ def choose_budget(
         assert named_sizes
         names = sorted(named_sizes, key=named_sizes.__getitem__)
         options = linked("like", _USUAL_NAME)
-        name = st.selectbox("As small as llama.cpp's", names, index=names.index(_USUAL_NAME), width=190, **options)
+        name = st.selectbox("As small and as fast as", names, index=names.index(_USUAL_NAME), width=190, **options)
         return ChosenBudget(kind, named_sizes[name], f"the size of {name}", name)
     if kind == SIZE:
         usual = _rounded_up((search.within_error(costs.shown(usual_error)).bytes + beside) / 1e6)
