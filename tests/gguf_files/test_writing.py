@@ -234,3 +234,12 @@ def test_a_name_limits_the_time_too_and_a_size_in_bytes_does_not():
     assert list(scores.formats_in(scores.within(search, Budget(size=88))).values()) == ["Q5_0"] * 4
     fast = scores.within(search, Budget(like="Q4_0"))
     assert (list(scores.formats_in(fast).values()), fast.error) == (["IQ4_NL", "IQ4_NL", "IQ4_NL", "Q8_0"], 1 + 2 + 3)
+
+
+def test_the_pre_tokenizer_is_that_of_tokenizer_json_where_the_class_has_another(tmp_path):
+    tiny(tmp_path / "model", "llama")
+    settings = tmp_path / "model/tokenizer_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"tokenizer_class": "GPT2Tokenizer"}))
+    ns.convert(tmp_path / "model", tmp_path / "a.gguf", "fp32", inputs="a")
+    assert gguf.GGUFReader(tmp_path / "a.gguf").fields["tokenizer.ggml.pre"].contents() == "smollm"
+    assert ns.diff(tmp_path / "model", tmp_path / "a.gguf", TEXTS[:4]).verdict == "safe"

@@ -46,7 +46,7 @@ def test_the_files_of_a_folder_are_ranked_and_the_form_comes_back_after_a_reload
     assert "Out of date" not in text_of(app)
     table = table_with(app, "Beaten by")
     assert list(table["Name"]) == ["m-Q8_0.gguf", "m-Q4_0.gguf", "m-wrong.gguf"]
-    assert "rope_theta" in table["Fault"].iloc[-1]
+    assert "rope_theta is not the reference's" in text_of(app).replace("`", "").replace("\\", "")
     for page in ("Timeline", "Op_types", "Heatmaps", None):
         assert "m-Q8_0.gguf" in text_of(go_to(app, page))
 

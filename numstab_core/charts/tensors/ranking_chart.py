@@ -71,7 +71,11 @@ def ranking_chart(ranking: Ranking, thresholds: Thresholds) -> go.Figure:
 
     figure.update_xaxes(title=f"Size ({unit})", range=ends)
     if has_kl:
-        figure.update_yaxes(title="KL (nats), worse →", type="log", dtick=1, tickformat=".1~g")
+        heights = [height(error) for error in (limit, *(each.error for each in candidates))]
+        ticks = "D2" if max(heights) < 1000 * min(heights) else 1
+        figure.update_yaxes(
+            title="KL (nats), worse →", type="log", dtick=ticks, tickformat=".1~g", minorloglabels="complete"
+        )
     else:
         figure.update_yaxes(title="Output's SQNR (dB), worse →", autorange="reversed")
     return finish(figure, 400).update_layout(margin={"t": 44})

@@ -67,7 +67,7 @@ class GgufExporter:
         runtime = LlamaCppModel(self.library, destination, _LABEL) if self.library else None
         unchecked = []
         if runtime:
-            how = token_difference(self.original.task.processors.tokenizer, runtime.tokenise, PLAIN_TEXTS)
+            how = token_difference(self.original.task.processors.published_tokenizer, runtime.tokenise, PLAIN_TEXTS)
             if how:
                 raise NumstabError(f"Nothing was written, since llama.cpp's tokenizer is not the original's: {how}.")
         else:

@@ -61,7 +61,7 @@ def _architecture_of(config: Any, label: str) -> str:
 def layout_for(loaded: LoadedModel, template: DataPath | None = None) -> GgufLayout:
     """Lay a model out by its config, or as the `template` is. Raises NumstabError if no faithful file can be made."""
     model: Any = loaded.module
-    label, tokenizer = loaded.label, loaded.task.processors.tokenizer
+    label, tokenizer = loaded.label, loaded.task.processors.published_tokenizer
     loaded.check_has_no_adapter()
     if not (is_pretrained(model) and isinstance(loaded.task, GenerationTask)) or model.config.is_encoder_decoder:
         raise NumstabError(f"numstab writes GGUF for causal language models with their heads, and {label} is not one.")

@@ -1,5 +1,7 @@
 """The files beside a model's weights that prepare its inputs and read its outputs."""
 
+import copy
+import json
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -41,6 +43,22 @@ class Processors:
         tokenizer = self._load(AutoTokenizer)
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         tokenizer.clean_up_tokenization_spaces = False  # decoded text is shown as it was written
+        return tokenizer
+
+    @cached_property
+    def published_tokenizer(self) -> Any:
+        """The tokenizer, splitting text as its tokenizer.json says, which is how the model was trained.
+
+        transformers 5 builds some from their class instead, and so drops SmolLM2's splitting of digits.
+        """
+        description = self.settings("tokenizer.json") if hasattr(self.tokenizer, "backend_tokenizer") else None
+        if description is None:
+            return self.tokenizer
+        from tokenizers import Tokenizer
+
+        published, tokenizer = Tokenizer.from_str(json.dumps(description)), copy.deepcopy(self.tokenizer)
+        tokenizer.backend_tokenizer.normalizer = published.normalizer
+        tokenizer.backend_tokenizer.pre_tokenizer = published.pre_tokenizer
         return tokenizer
 
     @cached_property

@@ -19,7 +19,7 @@ def ranking(view: View, form: Request | None) -> None:
         st.error(plain(failure))
     caption = f"{ranked.floor_sentence} A cross marks a candidate with a fault that is not rounding."
     widgets.chart(ranking_chart(ranked, view.run.thresholds), "Size against error", plain(caption))
-    widgets.table(ranked.table.dropna(axis="columns", how="all"), "ranking")
+    widgets.table(ranked.table.drop(columns="fault").dropna(axis="columns", how="all"), "ranking")
     for candidate in ranked.candidates:
         if candidate.fault:
             st.markdown(f"**{plain(candidate.name)}:** {plain(candidate.fault)}")

@@ -40,7 +40,7 @@ def compare_gguf(
     unread = {}
     if as_run.unknown and not runtime:
         unread["The file's metadata"] = f"{as_run.unknown}. {_USE_THE_RUNTIME}"
-    tokenizer = original.task.processors.tokenizer
+    tokenizer = original.task.processors.published_tokenizer
     if tokenizer is None:
         unread["The file's tokenizer"] = "the original has none to compare it with"
     else:
