@@ -23,7 +23,7 @@ _ROWS_WITHOUT_FEEDBACK = 2048
 # Damping is added to each channel's energy, in multiples of the median channel's. The mean is ruled by massive values.
 _INPUT_DAMPING = 1.0
 _OUTPUT_DAMPING = 3.0
-_VOCABULARY_DAMPING = 0.1
+_VOCABULARY_DAMPING = 0.5  # with less, an embedding does worse on the tokens of other domains
 _SHRINKING = 0.15  # of each channel's own energy, where there are as many tokens as channels
 _LEAST_SHRINKING = 0.01  # so that fp32 can factor it
 
