@@ -23,6 +23,7 @@ MIXES = {
     "openai-community/gpt2": ("Q4_K_M", "Q3_K_M"),
 }
 WITH_AUTO_ROUND = ("HuggingFaceTB/SmolLM2-135M-Instruct", "Q4_K_M")  # it has no IQ4_XS
+ALSO_BY_BYTES = ("HuggingFaceTB/SmolLM2-135M-Instruct", "IQ4_XS")  # a budget in bytes does not limit the speed
 PASSAGES, CHARACTERS = 20, 1500  # about 7,400 tokens
 
 
@@ -68,6 +69,10 @@ def compare(model: str, mixes: tuple[str, ...], folder: Path) -> list[tuple[str,
         }
         if (model, mix) == WITH_AUTO_ROUND and importlib.util.find_spec("auto_round"):
             seconds["AutoRound"] = seconds_of(auto_round, model, mix, passages, files["AutoRound"])
+        if (model, mix) == ALSO_BY_BYTES:
+            file = files["numstab, by its bytes"] = folder / "by-bytes.gguf"
+            size = files["llama-quantize"].stat().st_size
+            seconds["numstab, by its bytes"] = seconds_of(ns.quantize, model, file, size=size, inputs=passages)
         figures = {}
         for name, time_taken in seconds.items():
             kls = (llama_cpp.kl(original, files[name], folder / text) for text in ("same.txt", "other.txt"))
