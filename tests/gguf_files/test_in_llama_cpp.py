@@ -26,7 +26,7 @@ from numstab_core.models.sources.open_model import open_model
 from numstab_core.models.tasks.registry import OutputOptions
 from numstab_core.numerics.scaled.targets import GGML_FORMATS
 from tests.gguf_files.other_architectures import OTHERS, faithful_file
-from tests.gguf_files.tiny_models import GEMMA, KINDS, TEXTS, altered, config_of, kl, saved, tiny
+from tests.gguf_files.tiny_models import GEMMA, HELD_OUT, KINDS, TEXTS, altered, config_of, kl, saved, tiny
 
 TOKENS = torch.randint(5, 700, (1, 100), generator=torch.Generator().manual_seed(0))
 SAME = 2e-5  # a KL, from llama.cpp's KV cache in fp16
@@ -174,7 +174,7 @@ def test_llama_perplexity_finds_the_kl_that_quantize_reports(llama_cpp, hub_mode
     result = ns.quantize(model, ours, size="Q4_K_M")
     ns.convert(model, wide, "fp16", inputs=TEXTS[:1])
     run(llama_cpp / "llama-quantize", wide, theirs, "Q4_K_M", 1)
-    text.write_text("\n\n".join(TEXTS[3::4]))  # those that were held out
+    text.write_text("\n\n".join(HELD_OUT))
     options = ("-c", 64, "-b", 64, "-t", 1, "--kl-divergence-base", logits)
     run(llama_cpp / "llama-perplexity", "-m", wide, "-f", text, *options)
     printed = (run(llama_cpp / "llama-perplexity", "-m", file, *options, "--kl-divergence") for file in (ours, theirs))

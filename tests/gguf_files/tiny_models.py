@@ -12,6 +12,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 from numstab_core.models.inputs.built_in_texts import PROSE
 
 TEXTS = [example.text for example in PROSE]
+HELD_OUT = TEXTS[::-4][: len(TEXTS) // 4]  # by `quantize`, if it is given no inputs
 CHAT = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
 SPECIAL = ["<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>"]
 VOCABULARY = 800

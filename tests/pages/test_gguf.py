@@ -7,7 +7,7 @@ from numstab_core.service.access import Access
 from numstab_core.service.requests import Upload
 from numstab_core.service.working.gguf_listing import gguf_files_at
 from numstab_core.ui.forms.candidates_form import _uploaded
-from tests.gguf_files.tiny_models import TEXTS, altered, tiny
+from tests.gguf_files.tiny_models import HELD_OUT, TEXTS, altered, tiny
 from tests.pages.driving import address_of, fill, go_to, press, reloaded, tab_of, table_with, text_of, visit
 
 
@@ -24,7 +24,7 @@ def test_a_named_size_gives_a_gguf_with_the_types_and_the_error_that_the_page_st
         "F32",
         *made.result.formats.values(),
     }
-    measured = ns.diff(tmp_path / "model", file, TEXTS[3::4]).details["output"]["kl"]
+    measured = ns.diff(tmp_path / "model", file, HELD_OUT).details["output"]["kl"]
     assert made.result.held_out.kl == pytest.approx(measured, rel=0.1)
     again = text_of(visit("Trade_offs", **address_of(app) | {"runtime": "llama.cpp", "like": "Q5_K_S"}))
     assert f"a KL of {made.result.held_out.kl:.3g}" in again

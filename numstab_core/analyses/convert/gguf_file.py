@@ -114,7 +114,7 @@ def _formats(layout: GgufLayout, by_pattern: Mapping[str, str]) -> dict[Layer, T
     for head, embedding in layout.ties.items():
         if pattern_of.get(embedding, "*") == "*" and head in pattern_of:
             pattern_of[embedding] = pattern_of[head]
-    formats = {}
+    formats: dict[Layer, Target] = {}
     for layer in layout.layers:
         pattern = pattern_of.get(layer.weight)
         name = by_pattern[pattern] if pattern else KEEP
