@@ -147,7 +147,7 @@ def formats_of(layer: Layer, scheme: Scheme, calibration: Calibration, scale_typ
     return LayerFormats(weights=weights, inputs=inputs, form=layer.form.value)
 
 
-def with_ties(formats: Mapping[str, LayerFormats], ties: Mapping[str, str]) -> dict[str, LayerFormats]:
+def with_tied_names(formats: Mapping[str, LayerFormats], ties: Mapping[str, str]) -> dict[str, LayerFormats]:
     """The layers' formats, also under each further name that `ties` gives one of their weights."""
     return {**formats, **{name: formats[weight] for name, weight in ties.items() if weight in formats}}
 

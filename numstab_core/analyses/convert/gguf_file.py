@@ -18,7 +18,7 @@ from numstab_core.base.progress import Progress, stage_progress
 from numstab_core.engine.evaluate import evaluate
 from numstab_core.engine.judge import judge
 from numstab_core.engine.precision import IN_FP32, Precision
-from numstab_core.engine.quantised_layers import Layer, with_ties
+from numstab_core.engine.quantised_layers import Layer, with_tied_names
 from numstab_core.exporters.gguf.gguf_exporter import OWN_KL, GgufExporter
 from numstab_core.exporters.gguf.gguf_layout import PLAIN_TYPES, GgufLayout
 from numstab_core.exporters.gguf.gguf_writer import tensor_formats
@@ -108,12 +108,9 @@ def _formats(layout: GgufLayout, by_pattern: Mapping[str, str]) -> dict[Layer, T
     """Each layer's format. Under the pattern *, the head gets at least 6 bits, as it does from llama-quantize."""
     weights = {tensor.name: tensor.weight for tensor in layout.tensors}  # the file's names do as well as the model's
     pattern_of = matching_patterns([*layout.model.state_dict(), *weights], by_pattern)
-    for name, weight in weights.items():
-        if pattern_of.get(weight, "*") == "*" and name in pattern_of:
-            pattern_of[weight] = pattern_of[name]
-    for head, embedding in layout.ties.items():
-        if pattern_of.get(embedding, "*") == "*" and head in pattern_of:
-            pattern_of[embedding] = pattern_of[head]
+    for other_name, weight in [*weights.items(), *layout.ties.items()]:
+        if pattern_of.get(weight, "*") == "*" and other_name in pattern_of:
+            pattern_of[weight] = pattern_of[other_name]
     formats: dict[Layer, Target] = {}
     for layer in layout.layers:
         pattern = pattern_of.get(layer.weight)
@@ -142,4 +139,4 @@ def _rounded(layout: GgufLayout, formats: Mapping[Layer, Target], scratch: Path,
                     place, index, *rounded_with_grid(layout.model.get_parameter(layer.weight), nearest, index)
                 )
             layers[layer.weight] = replace(nearest, rounded_in=place)
-    return replace(IN_FP32, layers=with_ties(layers, layout.ties))
+    return replace(IN_FP32, layers=with_tied_names(layers, layout.ties))

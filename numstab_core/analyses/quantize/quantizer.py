@@ -30,7 +30,7 @@ from numstab_core.base.progress import Progress, stage_progress
 from numstab_core.engine.evaluate import evaluate, measure
 from numstab_core.engine.executable import Outputs
 from numstab_core.engine.precision import IN_FP32, LayerFormats, Precision
-from numstab_core.engine.quantised_layers import Calibration, Layer, with_ties
+from numstab_core.engine.quantised_layers import Calibration, Layer, with_tied_names
 from numstab_core.engine.schemes import is_calibrated
 from numstab_core.models.inputs.prompt import DataPath
 from numstab_core.models.sources.loaded_model import LoadedModel
@@ -186,7 +186,7 @@ class Quantizer:
         }
         self._rounded |= self._with_feedback(new, progress) if self.settings.rounding == "gptq" else new
         layers = {layer.weight: self._rounded[layer, mix[name]] for name, layer in chosen}
-        return replace(self.container.arithmetic, layers=with_ties(layers, self.container.ties))
+        return replace(self.container.arithmetic, layers=with_tied_names(layers, self.container.ties))
 
     def _with_feedback(
         self, nearest: Mapping[_Choice, LayerFormats], progress: Progress

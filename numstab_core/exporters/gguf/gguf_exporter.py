@@ -25,9 +25,8 @@ from numstab_core.models.sources.gguf.text_differences import PLAIN_TEXTS, token
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.results.skipped import Skipped
 
-OWN_KL = (
-    1e-3  # at most, from what llama.cpp holds in fp16 whatever the file's types: its KV cache, and attention's sums
-)
+# The most KL from what llama.cpp holds in fp16 whatever the file's types: its KV cache, and attention's sums.
+OWN_KL = 1e-3
 _LABEL = "the written file"
 
 
