@@ -4,12 +4,10 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image
 
 from numstab_core.backends.torch.devices import free_bytes
 from numstab_core.base.errors import NumstabError
@@ -20,14 +18,11 @@ from numstab_core.files.tensor import ReadOptions
 from numstab_core.models.inputs.data_files import SUFFIXES as DATA_SUFFIXES
 from numstab_core.models.inputs.data_files import DataExamples
 from numstab_core.models.inputs.drawings import drawings
+from numstab_core.models.inputs.picture_files import is_one_colour, read_picture
 from numstab_core.models.inputs.processors import Processors
 from numstab_core.models.inputs.prompt import DataPath, InputOptions, PreparedInputs, blank_note
 
 _MOST_VALUES = 1 << 26
-_NEARLY_ALL = 0.999  # of the pixels. The rest may be a sensor's hot pixels, or dust.
-_FEWEST_GREYS = 16  # from black to white, below which a picture shows next to nothing
-_NEARLY_WHITE = 224  # of 255
-_SENSOR_BITS = (8, 10, 12, 14, 16)  # that cameras and scanners put into 16-bit files
 
 
 def picture_inputs(processors: Processors, prompt: InputOptions, data: DataExamples | None) -> PreparedInputs:
@@ -36,12 +31,12 @@ def picture_inputs(processors: Processors, prompt: InputOptions, data: DataExamp
     if prompt.image and str(prompt.image).lower().endswith(SUFFIXES):
         return PreparedInputs([{"pixel_values": _stored_pixels(Path(prompt.image))}], [Path(prompt.image).name])
     files = [Path(prompt.image)] if prompt.image else [each.file for each in data.examples if each.file] if data else []
-    pictures: Iterator[tuple[str, Image.Image]] = ((file.name, _picture(file)) for file in files)
+    pictures: Iterator[tuple[str, Image.Image]] = ((file.name, read_picture(file)) for file in files)
     batches, labels, blank = [], [], []
     for label, picture in pictures if files else islice(drawings(), prompt.most_built_in):
         prepared = processors.image_processor(picture, return_tensors="pt")
         # The processor may crop away all that a picture shows.
-        if files and (_is_one_colour(picture) or _is_flat(prepared["pixel_values"])):
+        if files and (is_one_colour(picture) or _is_flat(prepared["pixel_values"])):
             blank.append(label)
             continue
         batches.append({name: value for name, value in prepared.items() if isinstance(value, torch.Tensor)})
@@ -71,11 +66,6 @@ def _drawing_of_size(processors: Processors, side: int) -> dict[str, torch.Tenso
     return {name: value for name, value in prepared.items() if isinstance(value, torch.Tensor)}
 
 
-def _is_one_colour(picture: Image.Image) -> bool:
-    colours = picture.getcolors(maxcolors=256)
-    return colours is not None and max(count for count, _ in colours) >= _NEARLY_ALL * picture.width * picture.height
-
-
 def _is_flat(pixel_values: torch.Tensor) -> bool:
     return bool((pixel_values == pixel_values[..., :1, :1]).all())
 
@@ -94,55 +84,6 @@ def _check_room(count: int, each: int) -> None:
         raise NumstabError(
             f"{count:,} pictures take {size_text(count * each)} once they are prepared. {room // each:,} would fit."
         )
-
-
-def _picture(path: Path) -> Image.Image:
-    """Read a picture as a viewer shows it: upright, opaque, and in 8-bit RGB."""
-    try:
-        with Image.open(path) as picture:
-            picture.verify()  # a PNG's checksums, which decoding does not check
-        with Image.open(path) as picture:
-            has_16_bit_samples = any(";16" in str(tile.args) for tile in picture.tile)
-            upright = ImageOps.exif_transpose(picture)
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        cause = getattr(error, "strerror", None) or "it is damaged, too large or of an unknown kind"
-        raise NumstabError(f"{path.name} cannot be read as a picture: {cause}.") from error
-    if upright.mode in ("F", "I"):
-        raise NumstabError(f"{path.name} has 32-bit pixels, whose white is unknown. Save it in 8 or 16 bits.")
-    if upright.mode.startswith("I;16"):
-        return _in_8_bits(np.asarray(upright)).convert("RGB")
-    # Of 16-bit colour, Pillow keeps only the upper 8 bits, which for 12-bit data are all below 16.
-    if has_16_bit_samples and np.asarray(upright.convert("RGB")).max() < 16:
-        raise NumstabError(
-            f"{path.name} has colours of 12 bits or fewer in 16-bit samples, and would be read as black. "
-            "Save it in 8 bits."
-        )
-    return _opaque(upright)
-
-
-def _in_8_bits(grey: NDArray[Any]) -> Image.Image:
-    """Narrow 16-bit grey, with white at the largest value of the narrowest usual sensor that could have made it.
-
-    Values that would then all look alike, as a thermal camera's do, are stretched from black to white.
-    """
-    darkest, brightest = np.quantile(grey, [1 - _NEARLY_ALL, _NEARLY_ALL], method="nearest").tolist()
-    step = 2 ** (next(bits for bits in _SENSOR_BITS if brightest < 2**bits) - 8)
-    if 0 < brightest - darkest < _FEWEST_GREYS * step:
-        levels = (grey.astype(np.float32) - darkest) * 255 / (brightest - darkest)
-    else:
-        levels = grey // step
-    return Image.fromarray(levels.clip(0, 255).astype(np.uint8))
-
-
-def _opaque(picture: Image.Image) -> Image.Image:
-    """Put a picture with transparent parts on white paper, or on black if its ink is white."""
-    if not picture.has_transparency_data:
-        return picture.convert("RGB")
-    ink = picture.convert("RGBA")
-    brightness, opacity = np.moveaxis(np.asarray(ink.convert("LA"), np.float32), -1, 0)
-    is_white_ink = (brightness * opacity).sum() >= _NEARLY_WHITE * opacity.sum()
-    paper = Image.new("RGBA", ink.size, "black" if is_white_ink else "white")
-    return Image.alpha_composite(paper, ink).convert("RGB")
 
 
 def _stored_pixels(file: Path) -> torch.Tensor:
