@@ -16,7 +16,7 @@ from numstab_core.files.sources.variants import gguf_models, with_its_parts
 from numstab_core.results.verdicts import Thresholds
 from tests.cli.driving import numstab
 from tests.gguf_files.other_architectures import faithful_file
-from tests.gguf_files.tiny_models import CHAT, TEXTS, altered, kl, tiny, with_tokenizer_changed
+from tests.gguf_files.tiny_models import CHAT, TEXTS, altered, kl, tiny, with_tokenizer_changed, with_vocabulary_cut
 
 TOKENS = {"input_ids": torch.randint(5, 700, (4, 100), generator=torch.manual_seed(1))}
 VOCABULARY = "tokenizer.ggml."
@@ -70,7 +70,7 @@ def test_short_inputs_cannot_clear_a_wrong_rope_base(files, tmp_path):
         ({f"{VOCABULARY}pre": "llama-bpe", f"{VOCABULARY}add_bos_token": False}, "tokenizer is not the reference's"),
         ({f"{VOCABULARY}pre": None}, "tokenizer is not the reference's"),
         ({f"{VOCABULARY}pre": "tomorrow"}, "its pre-tokenizer, tomorrow, is not known"),
-        ({f"{VOCABULARY}tokens": ["a", "b"]}, "its token 0 is 'a'"),
+        ({f"{VOCABULARY}tokens": ["a", "b"] * 400}, "its token 0 is 'a'"),
         ({f"{VOCABULARY}add_bos_token": True}, "it puts <s> before a prompt, and the original puts nothing"),
         ({f"{VOCABULARY}fim_pad_token_id": 20}, "would stop at"),
         ({f"{VOCABULARY}merges": ["Ġ t"]}, "list of merges is not the reference's: it has 1,"),
@@ -119,8 +119,30 @@ def test_a_faithful_file_of_another_architecture_has_the_originals_weights(tmp_p
     assert (compared.details["unmatched"], compared.verdict) == ([], "safe")
 
 
-def test_a_file_without_the_rows_that_pad_the_vocabulary_is_safe(files, tmp_path):
-    assert diff_altered(files, tmp_path, tensors={"token_embd.weight": lambda rows: rows[:790]}).verdict == "safe"
+def test_a_file_without_rows_that_only_pad_the_vocabulary_is_safe(tmp_path):
+    model = tiny(tmp_path / "model", "llama", tie_word_embeddings=False)
+    model.model.embed_tokens.weight[:, 0] = 8  # so that one column of the head acts as a bias
+    model.lm_head.weight[790:, 0] = -20
+    model.save_pretrained(tmp_path / "model")
+    assert model(**TOKENS).logits.softmax(-1)[..., 790:].max() < 1e-9
+    ns.convert(tmp_path / "model", tmp_path / "whole.gguf", "fp32", inputs="a b")
+    cut = with_vocabulary_cut(tmp_path / "whole.gguf", tmp_path / "cut.gguf", 790)
+    assert ns.diff(tmp_path / "model", cut, TEXTS[:6]).verdict == "safe"
+
+
+def test_the_probability_of_tokens_that_a_file_lacks_counts_in_its_kl(files, tmp_path):
+    run = ns.diff(files / "model", with_vocabulary_cut(files / "m-fp32.gguf", tmp_path / "cut.gguf", 790), TOKENS)
+    with torch.no_grad():
+        logits = transformers.AutoModelForCausalLM.from_pretrained(files / "model")(**TOKENS).logits
+    p = logits.double().softmax(-1)
+    q = torch.cat([logits[..., :790].double().softmax(-1), torch.full_like(p[..., 790:], 1e-9)], -1)
+    assert run.details["output"]["kl"] == pytest.approx(float((p * (p / q).log()).sum(-1).mean()), rel=1e-3)
+    assert run.verdict == "unsafe"
+
+
+def test_a_file_with_more_tokens_than_rows_is_refused(files, tmp_path):
+    with pytest.raises(ns.NumstabError, match="has 790 rows for 800 tokens"):
+        diff_altered(files, tmp_path, tensors={"token_embd.weight": lambda rows: rows[:790]})
 
 
 def test_a_file_of_another_model_is_refused(files, tmp_path):

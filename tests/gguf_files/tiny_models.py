@@ -163,6 +163,15 @@ def altered(source, destination, architecture=None, settings=None, tensors=None)
     return destination
 
 
+def with_vocabulary_cut(source, destination, size):
+    """Copy a GGUF file with only its first tokens, and their rows."""
+    fields = gguf.GGUFReader(source).fields
+    lists = (f"tokenizer.ggml.{name}" for name in ("tokens", "token_type", "scores"))
+    settings = {key: fields[key].contents()[:size] for key in lists if key in fields}
+    tensors = dict.fromkeys(("token_embd.weight", "output.weight"), lambda rows: rows[:size])
+    return altered(source, destination, settings=settings, tensors=tensors)
+
+
 def kl(expected, actual):
     """The mean KL between two sets of logits, in plain torch."""
     p, q = expected.double().log_softmax(-1), actual.double().log_softmax(-1)

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from numstab_core.analyses.diff.diff_options import DiffOptions, check_diff_options
@@ -79,30 +78,29 @@ def diff(
         return diff_pair(pair_up(model, None, itself, candidate_format), renames, limits, progress)
     if isinstance(candidate, list | tuple):
         return diff_several(model, [ModelSource.of(each) for each in candidate], options, progress)
-    return diff_one(model, options, ModelSource.of(candidate), None, progress)
+    return diff_one(model, options, ModelSource.of(candidate), progress)
 
 
 def diff_several(
     model: LoadedModel, candidates: Sequence[ModelSource], options: DiffOptions, progress: Progress
 ) -> Ranking:
+    """Rank the candidates. `options.runtime` runs those that are GGUF files, and the others run as without it."""
     if not candidates:
         raise NumstabError("The list of candidates is empty.")
-    return rank(model, candidates, partial(diff_one, model, options), progress)
+
+    def diff_candidate(source: ModelSource, reference_run: RememberedRun, stage: Progress) -> Run:
+        pair = pair_up(model, open_candidate(source, model, stage, options.runtime), None, options.format)
+        return diff_pair(pair, options.renames, options.thresholds, stage, reference_run)
+
+    return rank(model, candidates, diff_candidate, progress)
 
 
-def diff_one(
-    model: LoadedModel,
-    options: DiffOptions,
-    source: ModelSource,
-    reference_run: RememberedRun | None,
-    progress: Progress,
-) -> Run:
-    """Open a candidate, and judge it against the model. `reference_run` is given if it is one of several."""
+def diff_one(model: LoadedModel, options: DiffOptions, source: ModelSource, progress: Progress) -> Run:
+    """Open the only candidate, and judge it against the model."""
     candidate = open_candidate(source, model, progress, options.runtime)
-    if options.runtime and not candidate.is_gguf and reference_run is None:
+    if options.runtime and not candidate.gguf:
         raise NumstabError(f"{options.runtime} runs GGUF files, and {candidate.label} is not one.")
-    pair = pair_up(model, candidate, None, options.format)
-    return diff_pair(pair, options.renames, options.thresholds, progress, reference_run)
+    return diff_pair(pair_up(model, candidate, None, options.format), options.renames, options.thresholds, progress)
 
 
 def diff_pair(

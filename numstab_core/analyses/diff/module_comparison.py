@@ -62,7 +62,7 @@ def _how_it_ran(pair: ModelPair) -> str:
     declared = {layer.inputs.format for layer in pair.precision.layers.values() if layer.inputs}
     names = sorted(activations_name(parse_target(name)) for name in declared)
     activations = f"the activations in {listed(names)} that it declares" if names else "unquantised activations"
-    if pair.candidate.is_gguf:
+    if pair.candidate.gguf:
         activations = (
             "its own settings, and with activations rounded as llama.cpp's CPU kernels do. llama.cpp was not run"
         )

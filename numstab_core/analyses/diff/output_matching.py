@@ -1,7 +1,9 @@
 """Lines up the outputs of two models, since a port may return them under other names, or only the main one."""
 
+import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from numstab_core.backends.torch.tree import tensors_in
@@ -10,6 +12,7 @@ from numstab_core.engine.evaluate import Aligned
 from numstab_core.models.tasks.picking import NamedTensors, real_tensors_in
 
 _Pairs = dict[str, tuple[Tensor, Tensor]]  # the reference's tensor and the candidate's, by the output's name
+_NEGLIGIBLE_PROBABILITY = 1e-9  # in place of 0, which would make the KL infinite for any missing row
 
 
 def align_outputs(reference: Any, candidate: Any) -> Aligned:
@@ -31,12 +34,19 @@ def align_outputs(reference: Any, candidate: Any) -> Aligned:
     )
 
 
-def align_vocabularies(reference: Any, candidate: Any) -> Aligned:
-    """Pair the logits of a model and of its GGUF file, which may lack the rows that only pad the vocabulary."""
+def align_vocabularies(reference: Any, candidate: Any, size: int) -> Aligned:
+    """Pair the logits of a model and of its GGUF file, which has rows for only the first `size` tokens.
+
+    The file gives the other tokens next to no probability, so their loss counts in the KL by what the reference gives
+    them. Rows that only pad a vocabulary cost nothing.
+    """
     if "logits" not in reference:
         raise NumstabError("A GGUF file gives logits, and the reference gives none. Give the model with its head.")
-    logits = candidate["logits"]
-    return Aligned({"logits": reference["logits"][..., : logits.shape[-1]]}, {"logits": logits})
+    expected, logits = reference["logits"], candidate["logits"][..., :size]
+    if size < expected.shape[-1]:
+        never = logits.logsumexp(-1, keepdim=True) + math.log(_NEGLIGIBLE_PROBABILITY)
+        logits = torch.cat([logits, expected[..., size:].minimum(never)], -1)
+    return Aligned({"logits": expected}, {"logits": logits})
 
 
 def _paired_numbers(expected: NamedTensors, given: NamedTensors) -> _Pairs:

@@ -39,8 +39,8 @@ def ruined_rows(reference: LoadedModel, candidate: CandidateModel) -> Iterator[O
 
 
 def _tables_of(candidate: CandidateModel) -> dict[str, Tensor]:
-    if candidate.tables is not None:
-        return dict(candidate.tables)
+    if candidate.gguf:
+        return dict(candidate.gguf.tables)
     if not isinstance(candidate.executable, TorchModel):
         return {}
     tensors = originals_of(candidate.executable.module)

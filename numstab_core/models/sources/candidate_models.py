@@ -40,6 +40,15 @@ from numstab_core.rules.ports import OtherPart
 
 
 @dataclass(frozen=True)
+class GgufContents:
+    """What a diff needs to know of a GGUF file, beside how it runs."""
+
+    differences: tuple[OtherPart, ...]  # of its settings, tokenizer and chat template, from the reference's
+    tables: Mapping[str, Tensor]  # its embeddings and experts, by the reference's names
+    vocabulary_size: int  # the tokens for which it gives logits
+
+
+@dataclass(frozen=True)
 class CandidateModel:
     """A model without examples or a task of its own, which takes those of its reference."""
 
@@ -50,13 +59,8 @@ class CandidateModel:
     activations: dict[str, LayerFormats] = field(default_factory=dict)  # how it says to round its layers' inputs
     unread: tuple[Skipped, ...] = ()
     processors: Processors = field(default_factory=Processors)  # its own config and files, as far as it has any
-    differences: tuple[OtherPart, ...] | None = None  # of a GGUF, which has its settings and tokenizer inside it
-    tables: Mapping[str, Tensor] | None = None  # a GGUF's embeddings and experts, by the reference's names
+    gguf: GgufContents | None = None  # if it is a GGUF file
     size: int | None = None  # of its files of weights, in bytes
-
-    @property
-    def is_gguf(self) -> bool:
-        return self.differences is not None
 
 
 def open_candidate(
@@ -145,12 +149,14 @@ def _gguf_candidate(checkpoint: Checkpoint, reference: LoadedModel, label: str, 
     as_run.check_sizes(label)
     in_llama_cpp = LlamaCppModel(required_library(), file, label) if runtime else None
     comparison = gguf_comparison.compare_gguf(metadata, as_run, reference, in_llama_cpp)
-    tables = gguf_model.tables_in(checkpoint, reference.module)
+    contents = GgufContents(
+        differences=comparison.differences,
+        tables=gguf_model.tables_in(checkpoint, reference.module),
+        vocabulary_size=gguf_model.vocabulary_size(checkpoint, metadata, label),
+    )
     if in_llama_cpp:
         formats = commonest_formats(checkpoint) or [_stored_format(checkpoint).name]
-        return CandidateModel(
-            in_llama_cpp, label, formats, unread=comparison.unread, differences=comparison.differences, tables=tables
-        )
+        return CandidateModel(in_llama_cpp, label, formats, unread=comparison.unread, gguf=contents)
     reference.check_has_no_adapter()
     decoded = gguf_model.model_of_gguf(checkpoint, as_run.config, reference.module, label)
     _lend_generation_settings(reference.module, decoded.model, folder=None)
@@ -161,8 +167,7 @@ def _gguf_candidate(checkpoint: Checkpoint, reference: LoadedModel, label: str, 
         weight_formats=decoded.nearest,
         activations=decoded.inputs,
         unread=(*decoded.unread, *comparison.unread),
-        differences=comparison.differences,
-        tables=tables,
+        gguf=contents,
     )
 
 

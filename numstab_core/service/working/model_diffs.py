@@ -47,7 +47,7 @@ def diff(request: DiffRequest, access: Access, progress: Progress) -> Answer:
         subject = f"{len(sources)} candidates against {model.label}"
         return replace(answer, subject=subject, runs=dict(ranking.runs), run_error=access.without_paths(failures))
     if sources:
-        run = diff_one(model, options, sources[0], None, progress)
+        run = diff_one(model, options, sources[0], progress)
     else:
         run = diff_pair(pair_up(model, None, request.itself, format), options.renames, options.thresholds, progress)
     return replace(answer, subject=run.source, runs={run.source: run})

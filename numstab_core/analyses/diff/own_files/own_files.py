@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from numstab_core.analyses.diff.other_inputs import with_other_inputs
@@ -56,8 +57,9 @@ class OwnFiles:
 
 def own_files_of(candidate: CandidateModel, reference: LoadedModel) -> OwnFiles:
     """Compare the files and settings of the two sides, and make the candidate's own batches."""
-    if candidate.is_gguf:  # its weights are measured on the reference's tokens
-        return OwnFiles(FileComparison(list(candidate.differences or ())), align=align_vocabularies)
+    if candidate.gguf:  # its weights are measured on the reference's tokens
+        align = partial(align_vocabularies, size=candidate.gguf.vocabulary_size)
+        return OwnFiles(FileComparison(list(candidate.gguf.differences)), align=align)
     comparison = FileComparison()
     own = candidate.processors
     is_from_files = isinstance(candidate.executable, TorchModel) and candidate.executable.stored_in is not None

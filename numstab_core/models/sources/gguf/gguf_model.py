@@ -13,11 +13,12 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.engine.precision import LayerFormats, Operand
 from numstab_core.engine.quantised_layers import LayerKind
 from numstab_core.files.llama_cpp.as_in_transformers import as_in_transformers, partners_in
-from numstab_core.files.llama_cpp.tensor_names import HEAD, ROPE_FACTORS
-from numstab_core.files.readers.gguf_model import ARCHITECTURE, MAGIC
+from numstab_core.files.llama_cpp.tensor_names import EMBEDDING, HEAD, ROPE_FACTORS
+from numstab_core.files.readers.gguf_model import ARCHITECTURE, MAGIC, GgufMetadata
 from numstab_core.files.sources.checkpoint import Checkpoint
 from numstab_core.files.tensor import Tensor
 from numstab_core.models.sources.gguf.rope import RopeFactors
+from numstab_core.models.sources.gguf.tokenising import KEY
 from numstab_core.models.sources.originals import originals_of, outside_language_model
 from numstab_core.models.sources.quantised_checkpoints import DequantisedModel, dequantised
 from numstab_core.numerics.formats import FP32
@@ -38,6 +39,17 @@ def file_of(checkpoint: Checkpoint) -> Path | None:
 def rope_factors_in(checkpoint: Checkpoint) -> RopeFactors:
     factors = checkpoint.tensors.get(ROPE_FACTORS)
     return np.asarray(factors.read(0, factors.size), np.float32) if factors else None
+
+
+def vocabulary_size(checkpoint: Checkpoint, metadata: GgufMetadata, label: str) -> int:
+    """The number of tokens for which a file gives logits. Raises NumstabError unless it lists as many."""
+    head = checkpoint.tensors.get(HEAD) or checkpoint.tensors.get(EMBEDDING)
+    if head is None:
+        raise NumstabError(f"llama.cpp cannot run {label}, since it lacks {EMBEDDING}.")
+    rows, tokens = head.shape[0], len(metadata.get(f"{KEY}tokens", ()))
+    if tokens and tokens != rows:
+        raise NumstabError(f"llama.cpp cannot run {label}, since {head.name} has {rows:,} rows for {tokens:,} tokens.")
+    return rows
 
 
 def activations_with(weights: Target) -> Operand | None:
