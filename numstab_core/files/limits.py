@@ -21,6 +21,10 @@ NAMES_ALLOWANCE = 20_000
 CLAIMED_PER_STORED_BYTE = 16
 CLAIMED_ALLOWANCE = 4 * 2**30
 
+# For one run of a graph from an .onnx or a .pt2 file.
+GRAPH_SECONDS = 120.0  # in its nodes, and as long again for each gigabyte of weights
+GRAPH_MEMORY_SHARE = 0.3  # of what is free. Measuring a result takes copies of it outside this.
+
 
 def check_count(entries: int, source: str) -> None:
     """Raise NumstabError if a source has more tensors or files than the limit."""

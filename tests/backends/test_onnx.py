@@ -130,7 +130,7 @@ def test_what_cannot_be_run_ends_with_a_message_that_names_it(tmp_path, monkeypa
 
 
 def test_one_slow_node_is_not_waited_for(tmp_path, monkeypatch):
-    monkeypatch.setattr(interpreter, "MOST_SECONDS", 0.02)
+    monkeypatch.setattr(interpreter, "GRAPH_SECONDS", 0.02)
     text = "g (float[3000, 3000] x) => (float[3000, 3000] y) { y = MatMul(x, x) }"
     with pytest.raises(ns.NumstabError, match=r"MatMul in y takes longer than .* the limit"):
         ns.trace(written(tmp_path / "model.onnx", text), np.ones((3000, 3000), "f4"))

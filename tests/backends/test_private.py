@@ -234,3 +234,20 @@ def test_is_flattened_by_fsdp():
 def test_onednn_linear():
     inputs, weight = torch.randn(64, 50).T, torch.randn(64, 70).T
     torch.testing.assert_close(private.onednn_linear(inputs, weight), inputs @ weight.T)
+
+
+def test_what_an_op_declares():
+    aten = torch.ops.aten
+    assert [private.result_types(op) for op in (aten.max.dim, aten.unbind.int, aten.add.int)] == [
+        {"Tensor"},
+        {"List[Tensor]"},
+        {"int"},
+    ]
+    assert [private.takes_keyword(op, "device") for op in (aten.zeros.default, aten.to.device)] == [True, False]
+
+
+def test_unwatched():
+    with torch.device("meta"):  # which is a function mode
+        with private.unwatched():
+            assert torch.ones(1).is_cpu
+        assert torch.ones(1).is_meta

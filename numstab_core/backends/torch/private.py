@@ -53,6 +53,22 @@ def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> l
     return tree_leaves([given.get(name) for name in written])
 
 
+def result_types(op: Any) -> set[str]:
+    """The types that one of the dispatcher's ops returns, such as "Tensor" and "List[Tensor]"."""
+    return {str(result.type) for result in op._schema.returns}
+
+
+def takes_keyword(op: Any, name: str) -> bool:
+    """Whether one of the dispatcher's ops has an argument that is only given by this name."""
+    return any(argument.name == name and argument.kwarg_only for argument in op._schema.arguments)
+
+
+def unwatched() -> AbstractContextManager[Any]:
+    """A context in which no function mode sees torch's functions."""
+    context: AbstractContextManager[Any] = torch._C.DisableTorchFunction()
+    return context
+
+
 def next_node_number() -> int:
     """The number that autograd will give to the next node of its graph."""
     return torch._C._autograd._get_sequence_nr()

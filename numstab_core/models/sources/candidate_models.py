@@ -13,9 +13,11 @@ from torch import nn
 from numstab_core.backends.backend import BackendModel
 from numstab_core.backends.llama_cpp.library import required_library
 from numstab_core.backends.llama_cpp.llama_model import LlamaCppModel
+from numstab_core.backends.torch.exported.reading import read_export
 from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import CPU
 from numstab_core.backends.torch.precision.hugging_face import is_pretrained
+from numstab_core.backends.torch.structure import stored_bytes
 from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError
@@ -26,10 +28,13 @@ from numstab_core.files.llama_cpp.split_files import with_other_parts
 from numstab_core.files.quantised.config import config_in
 from numstab_core.files.readers.gguf_model import read_metadata
 from numstab_core.files.sources.checkpoint import Checkpoint, commonest_formats, locate, open_layout, open_source
+from numstab_core.files.sources.exported_files import export_in
 from numstab_core.files.sources.grouping import model_folder
 from numstab_core.files.sources.onnx_files import graph_in
 from numstab_core.files.tensor import ReadOptions, Tensor
 from numstab_core.models.inputs.processors import Processors
+from numstab_core.models.sources.exported_models import unknown_types
+from numstab_core.models.sources.functions import check_holds_its_tensors
 from numstab_core.models.sources.loaded_model import LoadedModel, from_module
 from numstab_core.models.sources.model_source import ModelSource
 from numstab_core.models.sources.scripts import from_script
@@ -76,7 +81,14 @@ def open_candidate(
             if not isinstance(model.executable, TorchModel):
                 return CandidateModel(model.executable, model.label)
             executable: BackendModel = _taking_inputs_of(reference, model.module, model.label)
+            check_holds_its_tensors(executable, reference.batches)
             return CandidateModel(executable, model.label, processors=model.task.processors)
+        exported_file = export_in(source.places)
+        if exported_file:
+            export = read_export(exported_file, source.place_label)
+            executable = _taking_inputs_of(reference, export.module, source.place_label)
+            size = stored_bytes(export.module)
+            return CandidateModel(executable, source.place_label, unread=unknown_types(export), size=size)
         graph_file = graph_in(source.places, progress)
         if graph_file:
             from numstab_core.models.sources import onnx_models  # it needs the onnx extra

@@ -17,6 +17,8 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.models.inputs.processors import Processors
 from numstab_core.models.inputs.prompt import InputOptions, PreparedInputs
 from numstab_core.models.inputs.text_inputs import TextStyle
+from numstab_core.models.sources.functions import FunctionModule, is_function
+from numstab_core.models.sources.other_frameworks import check_is_of_no_other_framework
 from numstab_core.models.tasks.registry import task_for
 from numstab_core.models.tasks.task import Task
 from numstab_core.numerics.formats import Format
@@ -85,9 +87,13 @@ class LoadedModel:
 
 
 def from_module(module: Any, inputs: Any, label: str | None = None, stored_in: Format | None = None) -> LoadedModel:
-    """Pair a module that is in memory with its inputs, which are as `batches_of` takes them."""
+    """Pair a module or a function that is in memory with its inputs, which are as `batches_of` takes them."""
     if isinstance(module, BackendModel):
         return LoadedModel(module, batches_of(inputs), label or type(module).__name__)
+    check_is_of_no_other_framework(module)
+    if is_function(module):
+        module = FunctionModule(module)
+        return replace(from_module(module, inputs, label or module.label), notes=module.notes)
     _check_is_usable(module)
     module = uncompiled(module)
     label = label or type(module).__name__
@@ -99,8 +105,8 @@ def from_module(module: Any, inputs: Any, label: str | None = None, stored_in: F
 def _check_is_usable(module: Any) -> None:
     if not isinstance(module, nn.Module):
         kind = type(module).__name__
-        hint = " Give an ONNX model as the path of its file." if kind == "ModelProto" else ""
-        raise NumstabError(f"The model must be a torch.nn.Module, not {kind}.{hint}")
+        hint = " Save it, and give the path of its file." if kind in ("ModelProto", "ExportedProgram") else ""
+        raise NumstabError(f"The model must be a torch.nn.Module or a Python function, not {kind}.{hint}")
     if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
         raise NumstabError("TorchScript hides its ops. Pass the module as it was before scripting.")
     check_has_shapes(module)

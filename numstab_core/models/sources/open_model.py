@@ -1,4 +1,4 @@
-"""The one way to open a model: a module, `file.py:function`, a Hugging Face id or folder, or an ONNX file."""
+"""The one way to open a model: a module, a function, `file.py:function`, a Hugging Face model, or a graph's file."""
 
 from dataclasses import replace
 from typing import Any
@@ -8,13 +8,18 @@ from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
+from numstab_core.files.sources.exported_files import export_in
 from numstab_core.files.sources.onnx_files import graph_in
 from numstab_core.models.inputs.array_inputs import array_inputs
 from numstab_core.models.inputs.data_files import Medium, read_data
+from numstab_core.models.inputs.data_loaders import first_items, is_data_loader, taken_by
 from numstab_core.models.inputs.prompt import InputOptions
 from numstab_core.models.inputs.saved_step import SavedStep, is_saved_step, read_step
+from numstab_core.models.sources import exported_models
+from numstab_core.models.sources.functions import check_holds_its_tensors
 from numstab_core.models.sources.loaded_model import LoadedModel, batches_of, from_module
 from numstab_core.models.sources.model_source import ModelSource
+from numstab_core.models.sources.other_frameworks import check_is_no_other_frameworks_file
 from numstab_core.models.sources.scripts import from_script
 from numstab_core.models.tasks.registry import OutputOptions
 from numstab_core.results.skipped import Skipped
@@ -31,9 +36,12 @@ def open_model(
         data: list[Any] = inputs.data if isinstance(inputs.data, list) else [inputs.data]
         if len(data) == 1 and is_saved_step(data[0]):
             model = _at_saved_step(source, read_step(data[0]), run_options, progress)
+        elif is_data_loader(inputs.text):
+            model = _on_data_loader(source, inputs, run_options, progress)
         else:
             model = _load(source, inputs, run_options, progress)
             model = replace(model, input_options=inputs, input_style=model.task.style)
+        check_holds_its_tensors(model.executable, model.batches)
     return replace(model, task=outputs.applied_to(model.task))
 
 
@@ -48,6 +56,10 @@ def _load(source: ModelSource, inputs: InputOptions, run_options: RunOptions, pr
     if source.is_in_memory:
         ready_made = inputs.text if inputs.data is None else ()
         return _with_array_data(from_module(source.module, ready_made, source.label), inputs)
+    exported_file = export_in(source.places)
+    if exported_file:
+        return _with_array_data(exported_models.load(exported_file, inputs, source.place_label), inputs)
+    check_is_no_other_frameworks_file(source.places)
     graph_file = graph_in(source.places, progress)
     if graph_file:
         from numstab_core.models.sources import onnx_models  # it needs the onnx extra
@@ -57,6 +69,17 @@ def _load(source: ModelSource, inputs: InputOptions, run_options: RunOptions, pr
     from numstab_core.models.sources import pretrained  # transformers is slow to import
 
     return pretrained.load(source, inputs, run_options, progress)
+
+
+def _on_data_loader(
+    source: ModelSource, inputs: InputOptions, run_options: RunOptions, progress: Progress
+) -> LoadedModel:
+    """The model with a DataLoader's first batches, less the labels and whatever else it does not take."""
+    items, note = first_items(inputs.text)
+    model = _load(source, replace(inputs, text=items), run_options, progress)
+    if isinstance(model.executable, TorchModel):
+        model = replace(model, batches=tuple(taken_by(model.module, batch) for batch in model.batches))
+    return replace(model, notes=(*model.notes, note))
 
 
 def _at_saved_step(source: ModelSource, step: SavedStep, run_options: RunOptions, progress: Progress) -> LoadedModel:

@@ -18,10 +18,10 @@ from numstab_core.backends.onnx.running.accumulating import accumulates, added_i
 from numstab_core.backends.onnx.running.kernels import Kernels, NodeError, Value, is_random
 from numstab_core.backends.onnx.running.recurrent import RECURRENT, stepwise
 from numstab_core.base.phrases import duration_text
+from numstab_core.files.limits import GRAPH_SECONDS
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.rounding import round_to
 
-MOST_SECONDS = 120.0  # for the nodes of one run, and as long again for each gigabyte of weights
 MOST_ITERATIONS = 100_000  # of all the loops of one run
 _MOST_CACHED = 2_000_000_000  # bytes of weights, for which a rounded copy is kept between runs
 # Rounding can make a loop endless, and finding the cause takes many runs. So a candidate's loops may go on only for
@@ -88,7 +88,7 @@ class Interpreter:
         self._keeps_unrounded = keeps
         self._constants = ChainMap(dict(self._plan.constants), machine.graph.constants)  # type: ignore[arg-type]
         self._seeds = count(1)
-        self._seconds_allowed = MOST_SECONDS * (1 + machine.graph.bytes / 1e9)
+        self._seconds_allowed = GRAPH_SECONDS * (1 + machine.graph.bytes / 1e9)
         self._seconds_left = self._seconds_allowed
         self._iterations = 0
         self._most_iterations = MOST_ITERATIONS

@@ -19,10 +19,10 @@ from numstab_core.backends.onnx.element_types import RANDOM
 from numstab_core.backends.onnx.graph import Graph, Node
 from numstab_core.backends.onnx.library import onnx, onnxruntime
 from numstab_core.base.phrases import size_text
+from numstab_core.files.limits import GRAPH_MEMORY_SHARE
 
 Value = Any  # an array; a list of them for a sequence; None for an optional that is empty
 
-_MEMORY_SHARE = 0.3  # of what is free. Measuring a result takes copies of it outside this.
 _MOST_THREADS = 8
 _QUICK_BYTES = 1 << 20  # of operands. A simple op on less is over before a deadline could matter.
 _SLOW = re.compile("Conv|Pool|MatMul|Gemm|Einsum|Attention|LSTM|GRU|RNN|Search|Sampling|Map|FT$|Resize|Align|Ensemble")
@@ -46,7 +46,7 @@ class NodeError(Exception):
 @cache
 def memory_limit() -> int:
     """Sets up the one arena from which all sessions take their memory, and gives its size in bytes."""
-    limit = int(_MEMORY_SHARE * psutil.virtual_memory().available)
+    limit = int(GRAPH_MEMORY_SHARE * psutil.virtual_memory().available)
     allocator = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR
     memory = onnxruntime.OrtMemoryInfo("Cpu", allocator, 0, onnxruntime.OrtMemType.DEFAULT)
     arena = onnxruntime.OrtArenaCfg({"max_mem": limit, "arena_extend_strategy": 0})

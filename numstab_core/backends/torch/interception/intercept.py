@@ -243,7 +243,8 @@ class Interceptor(TorchFunctionMode):
             with self:
                 return run_body(func, types, args, kwargs)
         module = self._modules[-1]
-        site = Site(module.name, op, _calling_line(sys._getframe(1)))
+        recorded_line = getattr(func, "source_line", None)  # which a node of an exported graph has
+        site = Site(module.name, op, _calling_line(sys._getframe(1)) if recorded_line is None else recorded_line)
         self._occurrences[site, module.call] += 1
         call = Call(
             function=func,

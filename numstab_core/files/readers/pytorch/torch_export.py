@@ -4,13 +4,16 @@ import json
 import math
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
+from numstab_core.base.errors import NumstabError
 from numstab_core.files import limits
 from numstab_core.files.readers.code_constants import constant, is_arithmetic, is_fused_norm
 from numstab_core.files.readers.leftovers import other_member
 from numstab_core.files.readers.pytorch import torch_save
+from numstab_core.files.storage import archive
 from numstab_core.files.storage.mapped import FileRegion, whole_numbers
 from numstab_core.files.storage.nesting import prefixed
 from numstab_core.files.storage.stored import stored_tensor
@@ -20,7 +23,7 @@ from numstab_core.numerics.arrays import DTYPES, UNMEASURED_DTYPES
 from numstab_core.results.skipped import Skipped
 
 # torch._export.serde.schema.ScalarType
-_TYPE_NAMES = {
+TYPE_NAMES = {
     1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 6: "float16", 7: "float32", 8: "float64",
     10: "complex64", 12: "bool", 13: "bfloat16", 28: "uint16", 29: "float8_e4m3fn", 30: "float8_e5m2",
     31: "float8_e4m3fnuz", 32: "float8_e5m2fnuz", 33: "float8_e8m0fnu", 34: "uint32", 35: "uint64",
@@ -30,6 +33,40 @@ _CONFIGS = ("_weights_config.json", "_constants_config.json")
 _SAVED_WHOLE = ("serialized_state_dict.pt", "serialized_constants.pt", "weights/model.pt", "constants/model.pt")
 _PROGRAM = re.compile(r"(?:^|/)(?:models/[^/]+|serialized_exported_program)\.json$")
 _OWN_MEMBER = re.compile(r"data/(weights|constants|sample_inputs)/|serialized_example_inputs|\.json$")
+
+
+@dataclass(frozen=True)
+class ExportArchive:
+    """What it takes to run the model in a .pt2 file. No tensor's values have been read yet."""
+
+    program: dict[str, Any]  # its JSON
+    tensors: dict[str, Entry]  # its parameters, buffers and constants. Tied ones are the same object.
+    example_inputs: dict[str, Entry]  # by their paths in `(args, kwargs)`, such as "0.0" or "1.mask"
+
+
+def open_archive(path: Path) -> ExportArchive:
+    """Open a .pt2 file that holds one exported model. Call it inside `reading_file`."""
+    file, options = FileRegion.whole(path), ReadOptions()
+    members = archive.members(file, options.progress) if file.read(0, 4) in archive.MAGIC else {}
+    programs = [member for name, member in members.items() if _PROGRAM.search(name)]
+    configs = [name for name in members if name.endswith(_CONFIGS)]
+    if len(programs) != 1 or not configs:
+        raise NumstabError(
+            f"{path.name} does not hold one model as `torch.export.save` writes it from torch 2.9 on. Export it again."
+        )
+    tensors: dict[str, Entry] = {}
+    by_layout: dict[str, Entry] = {}
+    big_endian = _is_big_endian(members)
+    for config in configs:
+        for name, info, data in _listed(config, members):
+            entries = _listed_entries(name, info, data, big_endian, options)
+            if info["use_pickle"]:
+                entries = [Skipped(name, "it is a tensor subclass or a pickled object")]
+            tensors[name] = by_layout.setdefault(json.dumps([config, info]), entries[0])
+    saved_inputs = [member for name, member in members.items() if "/sample_inputs/" in name and member.size]
+    inputs = torch_save.read_nested(saved_inputs[0], options) if saved_inputs else ()
+    program = json.loads(programs[0].whole_content(limits.WHOLE_FILE_BYTES))
+    return ExportArchive(program, tensors, {entry.name: entry for entry in inputs})
 
 
 def holds_program(names: Iterable[str]) -> bool:
@@ -42,14 +79,23 @@ def read(file: FileRegion, members: dict[str, FileRegion], options: ReadOptions)
     )
 
 
+def _is_big_endian(members: dict[str, FileRegion]) -> bool:
+    return any(name.endswith("/byteorder") and region.read(0, 4) == b"big" for name, region in members.items())
+
+
+def _listed(config: str, members: dict[str, FileRegion]) -> Iterator[tuple[str, dict[str, Any], FileRegion]]:
+    """Yield the name, the description and the bytes of each tensor in the config at this path."""
+    for name, info in json.loads(members[config].whole_content(limits.HEADER_BYTES))["config"].items():
+        yield name, info, members[f"{config.rpartition('/')[0]}/{info['path_name']}"]
+
+
 def _entries(members: dict[str, FileRegion], options: ReadOptions) -> Iterator[Entry]:
-    big_endian = any(name.endswith("/byteorder") and region.read(0, 4) == b"big" for name, region in members.items())
+    big_endian = _is_big_endian(members)
     for path, member in members.items():
         if path.endswith(_SAVED_WHOLE) and member.size:
             yield from torch_save.read_nested(member, options)
         elif path.endswith(_CONFIGS):
-            for name, info in json.loads(member.whole_content(limits.HEADER_BYTES))["config"].items():
-                data = members[f"{path.rpartition('/')[0]}/{info['path_name']}"]
+            for name, info, data in _listed(path, members):
                 yield from _listed_entries(name, info, data, big_endian, options)
         elif _PROGRAM.search(path):
             program = json.loads(member.whole_content(limits.WHOLE_FILE_BYTES))
@@ -65,7 +111,7 @@ def _numbers_in(graph: dict[str, Any], prefix: str) -> Iterator[Entry]:
     for index, node in enumerate(graph["nodes"]):
         op = node["target"].removeprefix("torch.ops.aten.").partition(".")[0]
         results = [output["as_tensor"]["name"] for output in node["outputs"] if "as_tensor" in output]
-        types = [_TYPE_NAMES.get(graph["tensor_values"][result]["dtype"], "") for result in results]
+        types = [TYPE_NAMES.get(graph["tensor_values"][result]["dtype"], "") for result in results]
         has_whole_values = is_arithmetic(op) and any("float" in type_name for type_name in types)
         node_name = results[0] if results else f"{op}_{index}"
         for argument in node["inputs"]:
@@ -99,7 +145,7 @@ def _tensor(name: str, data: FileRegion, tensor_meta: dict[str, Any], big_endian
         whole_numbers([number["as_int"] for number in numbers], f"the layout of {name}")
         for numbers in (tensor_meta["sizes"], tensor_meta["strides"], [tensor_meta["storage_offset"]])
     )
-    type_name = _TYPE_NAMES.get(tensor_meta["dtype"], f"number {tensor_meta['dtype']}")
+    type_name = TYPE_NAMES.get(tensor_meta["dtype"], f"number {tensor_meta['dtype']}")
     if tensor_meta["device"]["type"] == "meta":
         return unread_meta(name, type_name, math.prod(shape))
     dtype = (DTYPES | UNMEASURED_DTYPES).get(type_name)

@@ -1,0 +1,171 @@
+"""Undoes what export bakes into a graph: `x.to(y.dtype)` and `finfo(y.dtype).min` become float32's, for good.
+
+The original follows the model into 16 bits there, while `x.float()` does not. Only the source line tells them apart.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from numstab_core.backends.torch.exported.nodes import Node, Value, dtype_numbered, with_branches
+from numstab_core.engine.name_guesses import EPSILON_ATTRIBUTES
+
+_FLOAT32 = torch.finfo(torch.float32)
+_LIMITS = {_FLOAT32.min: "min", _FLOAT32.max: "max", _FLOAT32.eps: "eps", _FLOAT32.tiny: "tiny"}
+_NAMES_FLOAT32 = re.compile(r"\bfloat32\b|\btorch\.float\b|\bFloatTensor\b")
+_NAMES_A_TENSOR = re.compile(r"([\w.]*)\.dtype\b|\.to\((?!\w*d?type\b)(self\.[\w.]*weight|[a-z]\w?)\)")
+_EPSILON = re.compile(rf"\bself\.({'|'.join(EPSILON_ATTRIBUTES)})\b")
+_CASTS = ("to", "to_copy")
+# The models of these libraries are written to run in whatever type they are cast to.
+_LIBRARIES = ("torch.", "transformers.", "diffusers.", "timm.", "torchvision.")
+_DEFAULT_EPSILON = 1e-5  # of torch's norms. A graph leaves out arguments that have their defaults.
+
+
+@dataclass(frozen=True)
+class TypeOf:
+    """An argument that is a floating-point type, or one of its limits, and is only known when the node runs."""
+
+    source: Value | None  # the tensor that has it. If None, it is the type that the module is running in.
+    limit: str = ""  # an attribute of `torch.finfo`
+
+
+@dataclass(frozen=True)
+class Epsilon:
+    """An argument that the module holds as an attribute, so that a fix can change it."""
+
+    attribute: str
+    value: float
+
+
+class TypeRestorer:
+    """Changes a graph's nodes so that they follow the model's type wherever the source does.
+
+    `unknown` then has the nodes for which the file does not tell, and at which a wrong guess could hide a fault.
+    """
+
+    def __init__(self, tensors: dict[str, dict[str, Any]], weights: dict[str, str], model_class: str) -> None:
+        """`tensors` describes each value, and `weights` has the graph's name for each parameter and buffer."""
+        self.unknown: list[Node] = []
+        self._tensors = tensors
+        self._weights = weights
+        self._model_class = model_class
+
+    def restore(self, nodes: list[Node]) -> None:
+        in_order = list(with_branches(nodes))
+        widening_calls = set()  # those that have cast to float32 on purpose so far
+        for index, node in enumerate(in_order):
+            if node.name in _CASTS and node.function == "float":
+                widening_calls.add(node.scopes)
+            elif node.name == "lift_fresh_copy":
+                self._restore_literal(node, in_order[index + 1 : index + 2], nodes)
+            elif node.arguments.get("dtype") is torch.float32:
+                self._restore_dtype(node, nodes, has_widened=node.scopes in widening_calls)
+                if node.name in _CASTS and node.arguments["dtype"] is torch.float32:
+                    widening_calls.add(node.scopes)
+            self._restore_limits(node, nodes)
+
+    def _restore_dtype(self, node: Node, nodes: list[Node], has_widened: bool) -> None:
+        operand = self._float_operand(node)
+        names_float32, names_a_tensor = _NAMES_FLOAT32.search(node.code), _NAMES_A_TENSOR.search(node.code)
+        is_cast = node.name in _CASTS
+        if is_cast and operand and (node.target.endswith("dtype_layout") or node.function in ("cpu", "cuda")):
+            node.arguments["dtype"] = TypeOf(operand)  # it only moves to a device
+        elif names_float32 and not (names_a_tensor and is_cast and has_widened and self._is_last_cast(node, nodes)):
+            return
+        elif names_a_tensor:
+            node.arguments["dtype"] = TypeOf(self._named_tensor(node, nodes))
+        elif self._is_from_library(node) or (is_cast and has_widened and re.search(r"\.(to|type)\(\w+\)", node.code)):
+            node.arguments["dtype"] = TypeOf(None)
+        else:
+            self.unknown.append(node)
+            if has_widened or not (is_cast and operand):  # the first cast in a module most often widens
+                node.arguments["dtype"] = TypeOf(None)
+
+    def _restore_literal(self, node: Node, following: list[Node], nodes: list[Node]) -> None:
+        """Gives a type to a tensor that the source makes from numbers, by `torch.tensor` or by assigning to a part."""
+        if not self._float_operand(node):
+            return
+        if node.function == "__setitem__" and following:
+            written = self._float_operand(following[0])
+            node.arguments["dtype"] = TypeOf(None if written == Value(node.results[0]) else written)
+        elif _NAMES_FLOAT32.search(node.code):
+            return
+        elif node.function == "new_tensor" or _NAMES_A_TENSOR.search(node.code):
+            node.arguments["dtype"] = TypeOf(self._named_tensor(node, nodes))
+        elif "dtype" in node.code or not re.search(r"tensor\(.*\)", node.code, re.IGNORECASE):
+            if not self._is_from_library(node):
+                self.unknown.append(node)
+            node.arguments["dtype"] = TypeOf(None)
+
+    def _restore_limits(self, node: Node, nodes: list[Node]) -> None:
+        if _NAMES_FLOAT32.search(node.code):
+            return
+        for name, value in node.arguments.items():
+            limit = _LIMITS.get(value) if isinstance(value, float) else None
+            if limit is None:
+                continue
+            if "finfo" in node.code and _NAMES_A_TENSOR.search(node.code):
+                source = self._named_tensor(node, nodes) or self._float_operand(node)
+            else:
+                source = self._float_operand(node)
+                if not self._is_from_library(node):
+                    self.unknown.append(node)
+            node.arguments[name] = TypeOf(source, limit)
+
+    def _float_operand(self, node: Node) -> Value | None:
+        """The first of the node's arguments that was a tensor of float32."""
+        for value in node.arguments.values():
+            meta = self._tensors.get(value.name) if isinstance(value, Value) else None
+            if meta and dtype_numbered(meta["dtype"]) is torch.float32:
+                return Value(value.name)
+        return None
+
+    def _named_tensor(self, node: Node, nodes: list[Node]) -> Value | None:
+        """The tensor whose type the node's line names: a weight, or a variable that the same call has assigned to."""
+        match = _NAMES_A_TENSOR.search(node.code)
+        variable = (match[1] or match[2] or "") if match else ""
+        if variable.startswith("self."):
+            owner = node.scopes[-1].path if node.scopes else ""
+            weight = self._weights.get(f"{owner}{variable.removeprefix('self')}".lstrip("."))
+            return Value(weight) if weight else None
+        if not variable or node not in nodes:
+            return None
+        assignment = re.compile(rf"{re.escape(variable)}\s*=[^=]")
+        depth = len(node.frames) - 1
+        for earlier in reversed(nodes[: nodes.index(node)]):
+            if earlier.scopes[: len(node.scopes)] != node.scopes:
+                break
+            frame = earlier.frames[depth] if len(earlier.frames) > depth else node.frames[depth]
+            if frame != node.frames[depth] and assignment.match(frame.code) and earlier.results[0] in self._tensors:
+                is_float = dtype_numbered(self._tensors[earlier.results[0]]["dtype"]).is_floating_point
+                return Value(earlier.results[0]) if is_float else None
+        return None
+
+    def _is_last_cast(self, node: Node, nodes: list[Node]) -> bool:
+        """Whether it is the cast back in a line such as `x.to(torch.float32).softmax(-1).to(x.dtype)`."""
+        on_line = [
+            other
+            for other in with_branches(nodes)
+            if other.frames == node.frames and other.scopes == node.scopes and other.name in _CASTS
+        ]
+        return on_line[-1] is node
+
+    def _is_from_library(self, node: Node) -> bool:
+        return (node.scopes[-1].class_name if node.scopes else self._model_class).startswith(_LIBRARIES)
+
+
+def restore_epsilon(node: Node) -> None:
+    """Lets a norm read its epsilon from the attribute that the original has it in, which a rescaling changes."""
+    if not node.scopes:
+        return
+    if node.name in ("layer_norm", "group_norm") and node.scopes[-1].class_name.startswith("torch.nn."):
+        node.arguments["eps"] = Epsilon("eps", node.arguments.get("eps", _DEFAULT_EPSILON))
+        return
+    is_torchs_own = node.name == "rms_norm" and node.scopes[-1].class_name.startswith("torch.nn.")
+    named = _EPSILON.search(node.code)
+    argument = "other" if node.name == "add" else "eps"
+    value = node.arguments.get(argument)
+    if isinstance(value, float) and 0 < value < 0.01 and (named or is_torchs_own):
+        node.arguments[argument] = Epsilon(named[1] if named else "eps", value)
