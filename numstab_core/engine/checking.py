@@ -104,7 +104,7 @@ def _doubts_about_an_earlier_cast(evaluation: Evaluation, output: OutputCase) ->
 
 
 def _generation_findings(evaluation: Evaluation, output: OutputCase) -> tuple[Finding, ...]:
-    """A finding if the candidate raises when it generates text, although its forward pass works."""
+    """A finding if the candidate raises when it generates, although its forward pass works."""
     failure = evaluation.generation.candidate if evaluation.generation else None
     if not isinstance(failure, Raised) or not output.outcome.scored:
         return ()
@@ -118,7 +118,7 @@ def _unmeasured_outputs(evaluation: Evaluation) -> list[Skipped]:
     missing = sorted({name for result in evaluation.results for name in result.missing_outputs})
     reason = "only the reference gives this output"
     unmeasured = [Skipped(name, reason, unread=int(name != "pooler_output")) for name in missing]
-    if evaluation.task.generated_batches is None:  # the task is judged by the text that both sides generate
+    if evaluation.task.generated_batches is None:  # the task is judged by what both sides generate
         generation = evaluation.generation
         if generation is None:
             unmeasured.append(Skipped("The generated text", "one of the two models cannot generate", unread=1))

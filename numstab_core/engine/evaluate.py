@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from numstab_core.engine.batch_metrics import BatchMetrics, check_scorable, pool_batches
-from numstab_core.engine.executable import Cost, Executable, Execution, Generating, Raised, Tokens
+from numstab_core.engine.executable import Cost, Executable, Execution, Generated, Generating, Raised
 from numstab_core.engine.reach import WeightUse
 from numstab_core.engine.scorer import Scorer, Scoring, score_execution
 from numstab_core.results.outcome import Outcome, SampleCount
@@ -36,10 +36,10 @@ class BatchResult:
 
 @dataclass(frozen=True)
 class Generation:
-    """The text that each side generated for the first batches, or the exception that stopped it."""
+    """The text or pictures that each side generated for the first batches, or the exception that stopped it."""
 
-    reference: list[Tokens] | Raised
-    candidate: list[Tokens] | Raised
+    reference: list[Generated] | Raised
+    candidate: list[Generated] | Raised
 
     def part(self, batches: slice) -> "Generation":
         reference, candidate = (
@@ -170,7 +170,7 @@ def _score_batch(
 def _add_generations(
     reference: Executable, evaluations: Sequence[Evaluation], task: Scoring, batches: Sequence[Any]
 ) -> None:
-    """Have the reference generate text once, and then each candidate that can."""
+    """Have the reference generate once, and then each candidate that can."""
     can_generate = any(isinstance(evaluation.candidate, Generating) for evaluation in evaluations)
     if not (batches and can_generate and isinstance(reference, Generating)):
         return

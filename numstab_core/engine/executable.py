@@ -20,7 +20,8 @@ Outputs = list[Any]  # what the model returned for each batch, in its back end's
 Probe = Callable[[Outputs], list[tuple[Any, Any]]]  # gives parts of the outputs, each with a gradient to send back
 Objective = Callable[[Outputs], Any]  # gives the scalar that a backward pass starts from
 Tokens = list[int]
-Generate = Callable[[Any, Any], Tokens]  # has a back end's own model object generate text for one batch
+Generated = Any  # what a model makes in a loop of its own: Tokens, or a picture
+Generate = Callable[[Any, Any], Generated]  # has a back end's own model object run that loop for one batch
 
 
 @dataclass(frozen=True)
@@ -89,10 +90,10 @@ class Executable(Protocol):
 
 @runtime_checkable
 class Generating(Protocol):
-    """An Executable that may be able to generate text."""
+    """An Executable that may be able to generate text or pictures."""
 
-    def generate(self, batches: Sequence[Any], generate: Generate) -> list[Tokens] | Raised | None:
-        """The tokens for each batch, or None if this model does not generate."""
+    def generate(self, batches: Sequence[Any], generate: Generate) -> list[Generated] | Raised | None:
+        """What it makes for each batch, or None if this model does not generate."""
 
 
 @runtime_checkable

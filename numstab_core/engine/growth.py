@@ -51,10 +51,19 @@ def growing_past(
 ) -> list[Growth]:
     """The ops that are on course to pass `ceiling` at a size that the model accepts.
 
-    The largest input is cut to half its size. A peak can double by chance, so any op that this makes suspect is tried
-    on the input repeated, too. `known_peaks` are those on the batches, for the only ops that matter.
+    `known_peaks` are those on the batches, for the only ops that matter.
     """
-    batch = task.largest_of(batches)
+    growths = []
+    for part in dict.fromkeys(map(task.part_of, batches)):
+        largest = task.largest_of([batch for batch in batches if task.part_of(batch) == part])
+        growths += _growing_from(largest, ceiling, model, task, known_peaks)
+    return growths
+
+
+def _growing_from(
+    batch: Any, ceiling: float, model: Executable, task: Scoring, known_peaks: Mapping[Site, float] | None
+) -> list[Growth]:
+    """Cut the batch to half its size. A peak can double by chance, so any suspect is tried on it repeated, too."""
     peaks_on_batch = cache(lambda: _peaks(model, batch))
     for axis in task.axes_of(batch):
         if not _SHORTEST <= axis.size < _horizon(axis):

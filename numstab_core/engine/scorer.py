@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from numstab_core.engine.batch_metrics import BatchMetrics
-from numstab_core.engine.executable import Execution, Outputs, Tokens
+from numstab_core.engine.executable import Execution, Generated, Outputs
 from numstab_core.results.outcome import Metric, Outcome, SampleCount
 from numstab_core.results.slices import OutputSlice
 from numstab_core.results.vocabulary import Status
@@ -48,10 +48,13 @@ class Scoring(Protocol):
 
     @property
     def generated_batches(self) -> int | None:
-        """For how many batches both sides generate text. None means all."""
+        """For how many batches both sides generate. None means all."""
 
     def size_of(self, batch: Any) -> int:
         """About how many tokens, patches or frames a batch has."""
+
+    def part_of(self, batch: Any) -> str:
+        """The part of the model that a batch runs, where no batch runs them all, as in a pipeline. Else it is empty."""
 
     def largest_of(self, batches: Sequence[Any]) -> Any:
         """The batch with the largest examples."""
@@ -68,9 +71,9 @@ class Scoring(Protocol):
     def outcome(self, batch_metrics: Sequence[BatchMetrics]) -> Outcome:
         """Pool the batches' scores, and add the task's own metrics."""
 
-    def generate(self, model: Any, batch: Any) -> Tokens: ...
+    def generate(self, model: Any, batch: Any) -> Generated: ...
 
-    def generation_metrics(self, reference: list[Tokens], candidate: list[Tokens]) -> dict[str, Metric]: ...
+    def generation_metrics(self, reference: list[Generated], candidate: list[Generated]) -> dict[str, Metric]: ...
 
     def focused_on(self, part: OutputSlice, batch: Any) -> "Scoring":
         """The same task with this slice's error added to the harm, so that blame and searches look there."""

@@ -294,7 +294,7 @@ def rounded_reference(case: RoundedReference) -> FindingText:
 
 @dataclass(frozen=True)
 class FailedGeneration:
-    """A candidate that raises in `generate`, where the reference writes its text."""
+    """A candidate that raises in `generate`, where the reference does not."""
 
     site: Site
     error: str
@@ -313,8 +313,8 @@ FAILED_GENERATION: RuleTable[FailedGeneration] = RuleTable()
 )
 def failed_generation(case: FailedGeneration) -> FindingText:
     return FindingText(
-        f"The forward pass works, but generating text raises {case.error.rstrip('.')}.",
-        "`generate` calls the encoder and the cache by themselves, so check the types that they are given.",
+        f"The forward pass works, but generating raises {case.error.rstrip('.')}.",
+        "Generating calls the model's parts by themselves, so check the types that they are given.",
     )
 
 

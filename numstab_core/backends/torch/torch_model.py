@@ -46,7 +46,7 @@ from numstab_core.backends.torch.workload import (
 )
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
-from numstab_core.engine.executable import Cost, Execution, Generate, Probe, Raised, Tokens
+from numstab_core.engine.executable import Cost, Execution, Generate, Generated, Probe, Raised
 from numstab_core.engine.precision import Precision
 from numstab_core.numerics.formats import FP32, FP64, MODEL_FORMATS, TF32, Format
 from numstab_core.results.vocabulary import Recipe
@@ -182,7 +182,7 @@ class TorchModel(BackendModel):
     def record(self, batches: Sequence[Batch], probe: Probe, keeping: Keeping = ValueKeeper) -> TorchRecording:
         return self.attempt(lambda: TorchRecording(self, batches, probe, keeping))
 
-    def generate(self, batches: Sequence[Batch], generate: Generate) -> list[Tokens] | Raised | None:
+    def generate(self, batches: Sequence[Batch], generate: Generate) -> list[Generated] | Raised | None:
         if not hasattr(self.module, "generate"):
             return None
         workload = self.workload_for_generating(batches)
@@ -250,7 +250,7 @@ class TorchCandidate:
             workload = Workload(module, self.batches_for([batch]), call=self.call)
             yield run_watching_peaks(workload, self.model.arithmetic_of(self.precision), self.model.device)
 
-    def generate(self, batches: Sequence[Batch], generate: Generate) -> list[Tokens] | Raised | None:
+    def generate(self, batches: Sequence[Batch], generate: Generate) -> list[Generated] | Raised | None:
         model = self.model
         if not hasattr(model.module, "generate"):
             return None
@@ -292,14 +292,14 @@ def run_watching_peaks(workload: Workload, precision: Precision, device: torch.d
 
 def generate_under(
     workload: Workload, precision: Precision, generate: Generate, device: torch.device
-) -> list[Tokens] | Raised:
-    """Have a module that is in its formats already generate text for each batch."""
+) -> list[Generated] | Raised:
+    """Have a module that is in its formats already generate for each batch."""
     decoding = DecodingUnderPrecision(precision, device)
     with decoding.watching(workload.model):
         return _generated(workload, generate, decoding)
 
 
-def _generated(workload: Workload, generate: Generate, interceptor: Interceptor) -> list[Tokens] | Raised:
+def _generated(workload: Workload, generate: Generate, interceptor: Interceptor) -> list[Generated] | Raised:
     try:
         with workload.model.register_forward_hook(_refuse_nan_logits):
             return [generate(workload.model, batch) for batch in workload.batches]

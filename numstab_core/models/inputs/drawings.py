@@ -25,6 +25,20 @@ def drawings() -> Iterator[tuple[str, Image.Image]]:
     yield "a bright sky", ImageEnhance.Brightness(_clouds(seed=3, slope=2.0)).enhance(1.8)
 
 
+def colourful_drawings(side: int) -> Iterator[tuple[str, Image.Image]]:
+    """The built-in pictures for a model that draws, at any size. Pure colours give a VAE its largest values."""
+    usual = dict(drawings())
+    pictures = {"a street": usual.pop("a street"), "coloured blobs": _blobs(seed=0, across=4)}
+    pictures |= {"a fractal": usual.pop("a fractal"), "confetti": _blobs(seed=1, across=16)} | usual
+    return ((name, picture.resize((side, side))) for name, picture in pictures.items())
+
+
+def _blobs(seed: int, across: int) -> Image.Image:
+    """Soft patches of the purest colours."""
+    corners = np.random.default_rng(seed).integers(2, size=(across, across, 3), dtype=np.uint8)
+    return Image.fromarray(255 * corners).resize((_SIDE, _SIDE))
+
+
 def _clouds(seed: int, slope: float) -> Image.Image:
     """Noise whose amplitude falls as this power of its frequency. In photographs that is about 1."""
     frequency = np.hypot(*np.meshgrid(np.fft.rfftfreq(_SIDE), np.fft.fftfreq(_SIDE))).clip(1 / _SIDE)

@@ -1,7 +1,7 @@
 """Sets inputs aside, so that whatever was fitted to the others can be checked on data that it has not seen."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,18 +17,19 @@ class Split(NamedTuple):
     held_out: list[Batch]
 
 
-def hold_out(batches: Sequence[Batch], every: int) -> Split:
+def hold_out(batches: Sequence[Batch], every: int, origin_of: Callable[[Batch], Hashable] = id) -> Split:
     """Hold out one batch in `every`, from all over the data, since a file's start may be of one kind.
 
     The last one is always held out, unless it is the only one. A repeat of an earlier batch is left out altogether,
-    since it would prove nothing.
+    since it would prove nothing. Batches with the same origin count as one.
     """
     distinct = list({_fingerprint(batch): batch for batch in batches}.values())
-    count = max(len(distinct) // every, 1) if len(distinct) > 1 else 0
-    held_out = set(range(len(distinct) - 1, -1, -every)[:count])
+    origins = list(dict.fromkeys(map(origin_of, distinct)))
+    count = max(len(origins) // every, 1) if len(origins) > 1 else 0
+    held_out = set(origins[::-every][:count])
     return Split(
-        seen=[batch for index, batch in enumerate(distinct) if index not in held_out],
-        held_out=[distinct[index] for index in sorted(held_out)],
+        seen=[batch for batch in distinct if origin_of(batch) not in held_out],
+        held_out=[batch for batch in distinct if origin_of(batch) in held_out],
     )
 
 

@@ -56,6 +56,7 @@ class ScoredTask(Protocol):
     metric: CustomMetric | None
     focus: Focus | None
     has_float_indices: bool
+    picture_outputs: frozenset[str]
 
     def pick(self, outputs: Outputs, batches: Sequence[Batch]) -> NamedTensors: ...
 
@@ -186,7 +187,9 @@ class _BatchScorer:
                 if differences[name].mismatched:  # by now, only a -inf on one side can be a mismatch
                     reference_masks = any(reference.isneginf().any() for reference, _ in pairs)
                     return BatchMetrics(Status.OTHER_MASK if reference_masks else Status.NOT_FINITE, self.extent)
-            if for_metrics and not by_kl_alone:
+            if for_metrics and name in self._task.picture_outputs:
+                slicer.add_pictures(name, pairs)
+            elif for_metrics and not by_kl_alone:
                 slicer.add_values(name, pairs, are_logits)
             if name in self.spec.names:
                 choices[name] = self._choices(pairs)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from numstab_core.backends.torch.devices import format_of_dtype
 from numstab_core.backends.torch.workload import Batch
+from numstab_core.engine.slices.of_pictures import worst_picture_slices
 from numstab_core.engine.slices.of_sequences import worst_changed_slices, worst_kl_slices
 from numstab_core.engine.slices.of_values import MeasuredTensor, TensorPlace, measure_tensor
 from numstab_core.models.tasks.picking import NamedTensors, example_lengths
@@ -46,6 +47,10 @@ class Slicer:
     def add_values(self, output: str, pairs: TensorPairs, are_logits: bool) -> None:
         for place, (reference, candidate) in zip(_places(output, pairs), pairs, strict=True):
             self.tensors.append(measure_tensor(place, *comparable_arrays(reference, candidate, are_logits)))
+
+    def add_pictures(self, output: str, pairs: TensorPairs) -> None:
+        for place, (reference, candidate) in zip(_places(output, pairs), pairs, strict=True):
+            self.slices += worst_picture_slices(place, as_array(reference.float()), as_array(candidate.float()))
 
     def add_logits(
         self, output: str, pairs: TensorPairs, kl: NDArray[np.float64], softmax: bool, guessed: bool

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from numstab_core.backends.torch.memory import positions_in
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.engine.batch_metrics import BatchMetrics, mean_of, pool_batches, pool_slices
-from numstab_core.engine.executable import Outputs
+from numstab_core.engine.executable import Generated, Outputs
 from numstab_core.engine.scorer import InputAxis
 from numstab_core.models.inputs import input_sizes
 from numstab_core.models.inputs.processors import Processors
@@ -38,10 +38,11 @@ class Task:
     style = TextStyle()  # how its text is laid out, if the model takes text
     metric: CustomMetric | None = None  # the caller's own measure, if any
     unread: tuple[Skipped, ...] = ()  # steps after the model that belong to it, and are not run
-    generated_batches: int | None = 0  # how many batches each side generates text for; None is all
+    generated_batches: int | None = 0  # how many batches each side generates for; None is all
     focus: Focus | None = None  # a slice whose error counts as harm, beside the whole output's
     has_fixed_sizes = False  # whether the model declares that its inputs cannot be larger, as a graph may
     has_float_indices = False  # whether large whole floats among its outputs are indices, as a graph's often are
+    picture_outputs: frozenset[str] = frozenset()  # by name. They have values from -1 to 1, and are scored by PSNR.
 
     def __init__(self, processors: Processors | None = None) -> None:
         self.processors = processors or Processors()
@@ -82,12 +83,12 @@ class Task:
         """The token or label that a logit's index stands for."""
         return str(self.processors.tokenizer.decode([choice]))
 
-    def generate(self, model: Any, batch: Batch) -> list[int]:
-        """Generate tokens for the batch's first example. Called only if there are `generated_batches`."""
+    def generate(self, model: Any, batch: Batch) -> Generated:
+        """Generate tokens or a picture for the batch's first example. Called only if there are `generated_batches`."""
         raise NotImplementedError
 
-    def generation_metrics(self, reference: list[list[int]], candidate: list[list[int]]) -> Metrics:
-        """Compare the tokens that the two sides generated, given as one list for each batch."""
+    def generation_metrics(self, reference: list[Generated], candidate: list[Generated]) -> Metrics:
+        """Compare what the two sides generated for each batch."""
         return {}
 
     def text_of(self, tokens: list[int]) -> str:
@@ -99,6 +100,14 @@ class Task:
     def size_of(self, batch: Batch) -> int:
         """About how many tokens, patches or frames a batch has."""
         return positions_in(batch)
+
+    def part_of(self, batch: Batch) -> str:
+        """The part of the model that a batch runs, where no batch runs them all, as in a pipeline. Else it is empty."""
+        return ""
+
+    def origin_of(self, batch: Batch) -> Hashable:
+        """What a batch was made from. Those that share it, as one picture's steps do, are held out together."""
+        return id(batch)
 
     def largest_of(self, batches: Sequence[Batch]) -> Batch:
         return input_sizes.largest_of(batches)
