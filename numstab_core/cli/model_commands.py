@@ -33,7 +33,9 @@ from numstab_core.cli.threshold_options import (
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Verdict
 
-ModelArgument = Annotated[str, typer.Argument(help="A Hugging Face id or folder, an .onnx file, or file.py:function.")]
+ModelArgument = Annotated[
+    str, typer.Argument(help="A Hugging Face id or folder, an .onnx or .pt2 file, or file.py:function.")
+]
 TextOption = Annotated[list[str] | None, typer.Option(help="The input. Give it again for a padded batch.")]
 TargetOption = Annotated[str | None, typer.Option(help="A seq2seq model's expected output. By default its own.")]
 ImageOption = Annotated[Path | None, typer.Option(help="A vision model's input: an image or a tensor file.")]

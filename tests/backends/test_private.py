@@ -236,14 +236,18 @@ def test_onednn_linear():
     torch.testing.assert_close(private.onednn_linear(inputs, weight), inputs @ weight.T)
 
 
-def test_what_an_op_declares():
+def test_result_types():
     aten = torch.ops.aten
     assert [private.result_types(op) for op in (aten.max.dim, aten.unbind.int, aten.add.int)] == [
         {"Tensor"},
         {"List[Tensor]"},
         {"int"},
     ]
-    assert [private.takes_keyword(op, "device") for op in (aten.zeros.default, aten.to.device)] == [True, False]
+
+
+def test_takes_keyword():
+    ops = torch.ops.aten.zeros.default, torch.ops.aten.to.device
+    assert [private.takes_keyword(op, "device") for op in ops] == [True, False]
 
 
 def test_unwatched():

@@ -5,12 +5,15 @@ from pathlib import Path
 
 from numstab_core.base.progress import Progress
 from numstab_core.files.sources import hub
+from numstab_core.files.sources.exported_files import export_in
 from numstab_core.files.sources.onnx_files import companions_folder, is_graph
 from numstab_core.files.sources.screening import read_unscreened
 from numstab_core.models.inputs.processors import has_tokenizer
 from numstab_core.service.access import Access
 from numstab_core.service.requests import SourceSpec
 from numstab_core.service.working.sources import allowed_place, onnx_file_of
+
+_ARRAYS = "named arrays, as .npz or .safetensors"
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,8 @@ def input_kinds(subject: SourceSpec, access: Access, progress: Progress) -> Inpu
     place = allowed_place(subject, access)
     if isinstance(place, str) and is_graph(place):
         return InputKinds(is_graph=True)
+    if export_in([place]):
+        return InputKinds(takes_text=False, data=_ARRAYS)
     graph_file = onnx_file_of(subject, access, progress) if isinstance(place, Path) else None
     folder = place if isinstance(place, Path) else hub.download(place, progress, "config").path
     if graph_file:
@@ -40,7 +45,7 @@ def input_kinds(subject: SourceSpec, access: Access, progress: Progress) -> Inpu
         return InputKinds(takes_target=takes_target, data="prompts, as .txt, .jsonl or .csv", is_graph=bool(graph_file))
     if not config and not processor and not graph_file:
         return InputKinds()
-    data = "pictures" if processor else "named arrays, as .npz or .safetensors"
+    data = "pictures" if processor else _ARRAYS
     return InputKinds(takes_text=False, data=data, is_graph=bool(graph_file))
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.base.progress import Progress, silent
 from numstab_core.examples import catalogue, gallery, transformer, unstable
+from numstab_core.files.sources.exported_files import export_in
 from numstab_core.files.sources.file_versions import versions_of
 from numstab_core.files.sources.grouping import model_files
 from numstab_core.models.inputs.prompt import InputOptions
@@ -59,14 +60,14 @@ def files_of_model(source: SourceSpec, access: Access) -> SourceFiles:
     place = allowed_place(source, access)
     if not isinstance(place, Path):
         return SourceFiles()
-    graph_file = onnx_file_of(source, access, silent)
+    graph_file = export_in([place]) or onnx_file_of(source, access, silent)
     return SourceFiles(versions_of([*model_files(place), graph_file] if graph_file else model_files(place)))
 
 
 def _model_source(source: SourceSpec, access: Access, progress: Progress) -> ModelSource:
     """It never has a script, so nothing that a browser sends is run as code."""
     place = allowed_place(source, access)
-    graph_file = onnx_file_of(source, access, progress)
+    graph_file = export_in([place]) or onnx_file_of(source, access, progress)
     if graph_file:
         return ModelSource((graph_file,), label=None if source.upload else source.label)
     return ModelSource(

@@ -15,6 +15,7 @@ from numstab_core.base.progress import Progress, silent
 from numstab_core.examples import catalogue, example_checkpoints
 from numstab_core.files.sources import companions, layout, loader_files
 from numstab_core.files.sources.checkpoint import Source, label_for, locate, open_layout, open_source, place_label
+from numstab_core.files.sources.exported_files import export_in
 from numstab_core.files.sources.file_versions import FileVersions, files_behind, versions_of
 from numstab_core.files.sources.grouping import model_files, model_folder, open_in_groups
 from numstab_core.files.sources.onnx_files import companions_folder, graph_at, graph_in
@@ -89,7 +90,7 @@ def _open_files(spec: SourceSpec, access: Access, options: ReadOptions, progress
     is_one_checkpoint = len(sources) == 1 and len(sources[0].checkpoints) == 1 and not saved_results
     is_graph = is_one_checkpoint and _has_one_graph(tensor_paths)
     model = None
-    if is_graph:
+    if is_graph or (is_one_checkpoint and _has_one_export(tensor_paths)):
         model = with_absolute_path(spec, access)
     elif is_one_checkpoint:
         model = _torch_model_of(spec, tensor_paths[0], access, is_from_hub=isinstance(location, str))
@@ -127,6 +128,13 @@ def _check_access_to_parts(typed: str, file_layout: layout.SourceLayout, access:
 def _has_one_graph(paths: Sequence[Path]) -> bool:
     try:
         return graph_in(paths, silent) is not None
+    except NumstabError:
+        return False
+
+
+def _has_one_export(paths: Sequence[Path]) -> bool:
+    try:
+        return export_in(paths) is not None
     except NumstabError:
         return False
 
@@ -213,7 +221,7 @@ def allowed_place(source: SourceSpec, access: Access) -> Path | str:
         return first if source.upload.is_folder else first.parent
     if not source.location:
         raise NumstabError(
-            "Give a Hugging Face id or a folder, or upload a model's config and weights, or an .onnx file."
+            "Give a Hugging Face id or a folder, or upload a model's config and weights, or an .onnx or .pt2 file."
         )
     if ".py:" in source.location or source.location.endswith(".py"):
         raise NumstabError("The dashboard runs no code of yours. Use `numstab trace` for that, and open its results.")

@@ -138,8 +138,8 @@ def _running_fields(form: Form[DiffRequest], has_candidate: bool) -> DiffRequest
         with right:
             renames = _renames_field()
             st.caption(
-                "The candidate is a model, an .onnx file, or a quantised checkpoint or GGUF file of the reference. "
-                "Several are ranked."
+                "The candidate is a model, an .onnx or .pt2 file, or a quantised checkpoint or GGUF file of the "
+                "reference. Several are ranked."
             )
             runtime = candidates_form.choose_runtime()
     with st.container(horizontal=True, vertical_alignment="bottom"):

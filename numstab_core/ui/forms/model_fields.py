@@ -7,6 +7,7 @@ import streamlit as st
 from msgspec.structs import replace as with_fields
 
 from numstab_core.examples import catalogue
+from numstab_core.files.sources.exported_files import HOW_TO_EXPORT
 from numstab_core.results.vocabulary import OutputKind
 from numstab_core.service.requests import InputSpec, OpenRequest, SourceSpec, TraceRequest, inputs_of
 from numstab_core.ui.forms import free_axes, input_kinds, uploading
@@ -117,10 +118,14 @@ def _subject_field(prefix: str, examples: Sequence[str], title: str) -> SourceSp
     if kind == EXAMPLE:
         return _example_field(prefix, examples)
     if kind == UPLOADED:
-        label = "Its config, tokenizer and weights, or an .onnx file"
-        return SourceSpec(upload=uploading.upload_field(f"{prefix}:files", label, several=True, folders=True))
+        label = "Its config, tokenizer and weights, or an .onnx or .pt2 file"
+        upload = uploading.upload_field(f"{prefix}:files", label, several=True, folders=True)
+        if upload is None:
+            st.caption("These two lines make a .pt2 file of your own torch module.")
+            st.code(HOW_TO_EXPORT)
+        return SourceSpec(upload=upload)
     allows_paths = this_tab().service.access.allows_local_paths
-    label = "Hugging Face id, folder or .onnx file" if allows_paths else "Hugging Face id"
+    label = "Hugging Face id, folder, or .onnx or .pt2 file" if allows_paths else "Hugging Face id"
     typed = st.text_input(label, placeholder="google/flan-t5-small", **kept(f"{prefix}:place", ""))
     return SourceSpec(typed_location(typed))
 

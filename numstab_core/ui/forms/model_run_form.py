@@ -6,6 +6,7 @@ import streamlit as st
 from msgspec.structs import replace as with_fields
 
 from numstab_core.examples import catalogue
+from numstab_core.files.sources.exported_files import HOW_TO_EXPORT
 from numstab_core.service.requests import SourceSpec, TraceRequest
 from numstab_core.ui.forms import input_kinds, model_fields
 from numstab_core.ui.forms.form import Form
@@ -65,7 +66,9 @@ def trace_form() -> TraceRequest | None:
         on_gpu = is_torch and may_have_gpu and st.checkbox("On the GPU", **kept("run:cuda", False))
         device = "cuda" if on_gpu else "cpu"
         with st.popover("Your own module", type="tertiary"):
-            st.write("The dashboard runs no code of yours. Run this where the model lives, and open the file on Home.")
+            st.write("The dashboard runs no code of yours. Export the module, and upload the file here.")
+            st.code(HOW_TO_EXPORT)
+            st.write("If it cannot be exported, run this where the model lives, and open the file on Home.")
             st.code(_SNIPPET)
     with button_slot:
         return form.send_button("Run", TraceRequest(subject, inputs, backward=backward, device=device))

@@ -4,7 +4,8 @@ The original follows the model into 16 bits there, while `x.float()` does not. O
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ _NAMES_FLOAT32 = re.compile(r"\bfloat32\b|\btorch\.float\b|\bFloatTensor\b")
 _NAMES_A_TENSOR = re.compile(r"([\w.]*)\.dtype\b|\.to\((?!\w*d?type\b)(self\.[\w.]*weight|[a-z]\w?)\)")
 _EPSILON = re.compile(rf"\bself\.({'|'.join(EPSILON_ATTRIBUTES)})\b")
 _CASTS = ("to", "to_copy")
+_TO = "torch.ops.aten.to.dtype"
 # The models of these libraries are written to run in whatever type they are cast to.
 _LIBRARIES = ("torch.", "transformers.", "diffusers.", "timm.", "torchvision.")
 _DEFAULT_EPSILON = 1e-5  # of torch's norms. A graph leaves out arguments that have their defaults.
@@ -65,6 +67,27 @@ class TypeRestorer:
                 if node.name in _CASTS and node.arguments["dtype"] is torch.float32:
                     widening_calls.add(node.scopes)
             self._restore_limits(node, nodes)
+        calls = [list(group) for _, group in groupby(nodes, lambda node: node.scopes)]
+        nodes[:] = [node for call in calls for node in self._with_cast_back(call)]
+
+    def _with_cast_back(self, call: list[Node]) -> list[Node]:
+        """A norm's nodes with the cast that T5's makes only in 16 bits, and that an export in fp32 therefore lacks.
+
+        Such a norm widens its input, and ends by multiplying by its weight with no cast on the way.
+        """
+        last = call[-1]
+        casts = [node for node in call if node.name in (*_CASTS, "type_as")]
+        if not last.scopes or last.name != "mul" or not self._is_from_library(last):
+            return call
+        weight = Value(self._weights.get(f"{last.scopes[-1].path}.weight", ""))
+        only_widens = casts and all(node.arguments.get("dtype") is torch.float32 for node in casts)
+        if not only_widens or last.arguments["self"] != weight:
+            return call
+        arguments = {"self": last.arguments["other"], "dtype": TypeOf(weight)}
+        name = f"{last.results[0]}:cast"
+        cast = replace(last, target=_TO, op=torch.ops.aten.to.dtype, arguments=arguments, positional=2, results=[name])
+        last.arguments["other"] = Value(name)
+        return [*call[:-1], cast, last]
 
     def _restore_dtype(self, node: Node, nodes: list[Node], has_widened: bool) -> None:
         operand = self._float_operand(node)

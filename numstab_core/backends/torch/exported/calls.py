@@ -50,7 +50,8 @@ class CallGrouper:
 
         steps: list[Node | ModuleBody] = []
         for scope, group in groupby(nodes, callee):
-            steps += [self._grouped(scope.path, list(group), depth + 1)] if scope else group
+            members = list(group)
+            steps += [self._grouped(scope.path, members, depth + 1)] if scope else members
         body = ModuleBody(path, steps)
         made = set(_made_by(body))
         for name in dict.fromkeys(name for step in steps for name in _needed_by(step) if name not in made):

@@ -111,7 +111,7 @@ class Interpreter:
         self.values.update(zip(names, results if isinstance(results, tuple | list) else [results], strict=False))
 
     def _call(self, body: ModuleBody) -> Any:
-        """Calls another module, with its hooks. Its first argument is the one that a fix or a diff takes as its main."""
+        """Calls another module, with its hooks. A fix or a diff takes its first argument as its main input."""
         inputs = [self.resolved(Value(name)) for name in body.inputs]
         with unwatched():
             float_count = sum(map(is_real, inputs))

@@ -16,7 +16,7 @@ from numstab_core.engine.ops.op_names import names
 SIZED_BY_VALUES = names("nonzero masked_select index index_put unique2 unique_consecutive item local_scalar_dense")
 UNINITIALISED = names("empty empty_like new_empty empty_strided")
 
-# Names have no underscores at either end, so each stands for its in-place form too. All pointwise ops are known as well.
+# Names have no underscores at either end, so each stands for its in-place form too. Pointwise ops are all known.
 _KNOWN = (
     op_names.MATMUL_LIKE
     | op_names.RANDOM
@@ -24,7 +24,8 @@ _KNOWN = (
     | SIZED_BY_VALUES
     | UNINITIALISED
     | names(
-        """alias as_strided broadcast_tensors broadcast_to cat chunk clone concat concatenate contiguous copy detach diag
+        """alias as_strided broadcast_tensors broadcast_to cat chunk clone concat concatenate contiguous copy
+        detach diag
         diag_embed diagonal expand expand_as flatten flip hstack lift_fresh_copy meshgrid moveaxis movedim mT narrow
         numpy_T permute repeat repeat_interleave reshape reshape_as roll rot90 select select_scatter slice slice_scatter
         split split_with_sizes squeeze stack swapaxes swapdims t tensor_split tile to to_copy transpose tril triu
@@ -94,16 +95,16 @@ def base_name(target: str) -> str:
 def known_op(target: str, label: str) -> Any:
     """The op that a node names, such as "torch.ops.aten.add.Tensor". Raises NumstabError unless it is known."""
     name = base_name(target)
-    op = None
+    op: Any = None
     if name:
         packet, overload = target.split(".")[3:]
         overloads = getattr(torch.ops.aten, packet, None)
         if hasattr(overloads, "overloads") and overload in overloads.overloads():  # type: ignore[union-attr]
             op = getattr(overloads, overload)
-    if op is not None and (name in _KNOWN or torch.Tag.pointwise in op.tags):
-        # TorchScript has overloads of the same names for lists and strings.
-        if name in _GIVE_A_NUMBER or result_types(op) <= {"Tensor", "List[Tensor]"}:
-            return op
+    is_known = op is not None and (name in _KNOWN or torch.Tag.pointwise in op.tags)
+    # TorchScript has overloads of the same names for lists and strings.
+    if is_known and (name in _GIVE_A_NUMBER or result_types(op) <= {"Tensor", "List[Tensor]"}):
+        return op
     raise NumstabError(
         f"{label} uses {target.removeprefix('torch.ops.')[:100]}, which is not among the ops that numstab runs from a "
         "file. Give the module itself, in Python or as file.py:function."

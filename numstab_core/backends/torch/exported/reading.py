@@ -49,7 +49,7 @@ class Export:
 
 
 def read_export(path: Path, label: str) -> Export:
-    """Read a .pt2 file without running anything in it. Raises NumstabError if it is damaged, or cannot be run safely."""
+    """Read a .pt2 file without running anything in it. Raises NumstabError if it is damaged, or unsafe to run."""
     with reading_file(path.name):
         return _built(open_archive(path), label)
 

@@ -21,7 +21,7 @@ _ADVICE = "Give inputs that fit, or export it with other `dynamic_shapes`."
 
 @dataclass(frozen=True)
 class Nest:
-    """A container among the arguments or the outputs. Its class is only a name, and it is built as a dict or a tuple."""
+    """A container among the arguments or the outputs. It is built as a dict or a tuple, whatever its class."""
 
     class_name: str
     children: dict[Any, "Nest | None"]  # None for a leaf
