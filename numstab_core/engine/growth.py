@@ -84,7 +84,7 @@ def _growing_from(
 def _upper_bounds(model: Executable, axis: InputAxis, peaks: Mapping[Site, float]) -> list[Growth]:
     """How fast each op grows at most, to judge by a run on half of the input."""
     half_size = axis.size // 2
-    at_half = _peaks(model, axis.resized(half_size))
+    at_half = _peaks(model, axis.resized(half_size)) if half_size >= axis.smallest else {}
     if not at_half:  # the size is fixed, or other inputs point into this one, as a graph's edges do
         return [Growth(site, axis, peak, _QUADRATIC) for site, peak in peaks.items()]
     # Exponential growth has twice the exponent over the next doubling.

@@ -40,7 +40,7 @@ _IMPLIED_INPUT = re.compile("attention_mask|token_type_ids|position_ids|^past|us
 # The fields of a model's output, as transformers names them.
 _LOSS_OUTPUT = re.compile(r"(?<![a-z])loss(?:es)?(?![a-z])")
 _CACHE_OUTPUT = re.compile("past_key_values|^cache(?:_params)?$")
-_INNER_OUTPUT = re.compile("hidden_state|attentions|router_logits")
+_INNER_OUTPUT = re.compile("hidden_state|attentions|router_logits|rope_deltas")
 _NEVER_LOGITS_OUTPUT = re.compile("hidden_state|pooler_output|embed|boxes|wav|audio|mel|depth")
 
 
@@ -69,6 +69,11 @@ def is_often_unused(module: str) -> bool:
 def may_be_router(last_part: str) -> bool:
     """Whether a module with this last part of a path is a router, provided that it stands beside experts."""
     return last_part in _ROUTERS
+
+
+def belongs_to_vision_tower(path: str) -> bool:
+    """Whether a module or a weight is in the part of a model that sees pictures, where another part reads text."""
+    return "vision" in path or "visual" in path
 
 
 def belongs_to_experts(path: str) -> bool:

@@ -20,6 +20,7 @@ class InputAxis:
     limit: int | None  # the model's own, if it declares one
     dimensions: int  # how many of the tensor's axes grow together
     resized: Callable[[int], Any]  # gives the batch cut to a size, or repeated up to it
+    smallest: int = 0  # to which it can be cut, as a text cannot be into the tokens of its picture
 
 
 class Scorer(Protocol):

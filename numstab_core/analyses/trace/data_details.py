@@ -11,7 +11,6 @@ from numstab_core.engine.evaluate import Generation
 from numstab_core.engine.executable import Raised
 from numstab_core.engine.judgement import Judgement
 from numstab_core.models.sources.loaded_model import LoadedModel
-from numstab_core.models.tasks.picking import tokens_of
 from numstab_core.models.tasks.task import Task
 from numstab_core.results.details import BlamedBatch, DataDetails, GeneratedTexts, KlByPosition, MovedToken
 from numstab_core.results.vocabulary import Status, Verdict
@@ -94,7 +93,7 @@ def _most_moved_tokens(model: LoadedModel, choices_by_batch: dict[int, LogitChoi
     by_context: dict[str, MovedToken] = {}  # a chat template's opening is the same in every prompt, and is listed once
     for index, row in candidates:
         choices = choices_by_batch[index]
-        tokens = tokens_of(model.batches[index])
+        tokens = task.tokens_of(model.batches[index])
         if choices.positions is None or len(tokens) != len(choices.kl) or not choices.kl[row] > 0:
             continue
         position = int(choices.positions[row])

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from numstab_core.base.errors import MissingFileError, NumstabError
 from numstab_core.base.phrases import counted, listed
+from numstab_core.models.inputs.picture_files import PICTURE_SUFFIXES
 from numstab_core.models.inputs.prompt import DataPath, Example, check_example_count
 from numstab_core.models.inputs.prompts.files import read_prompts
 
@@ -20,16 +21,18 @@ class Medium(StrEnum):
 
     TEXT = "text"
     PICTURES = "pictures"
+    PICTURES_WITH_TEXT = "pictures with text"
     SOUND = "sound"
     ARRAYS = "arrays"
 
 
 SUFFIXES = {
     Medium.TEXT: (".txt", ".jsonl", ".json", ".csv", ".tsv"),
-    Medium.PICTURES: (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif"),
+    Medium.PICTURES: PICTURE_SUFFIXES,
     Medium.SOUND: (".wav", ".flac", ".ogg", ".opus", ".mp3"),
     Medium.ARRAYS: (".npz", ".safetensors", ".npy"),
 }
+SUFFIXES[Medium.PICTURES_WITH_TEXT] = (*SUFFIXES[Medium.TEXT], *SUFFIXES[Medium.PICTURES])
 
 _ABOUT_THE_DATA = re.compile(
     r"(licen[cs]e|readme|notice)\b.*|(dataset_\w+|state|metadata|\w*config)\.json", re.IGNORECASE
@@ -63,18 +66,24 @@ def read_data(locations: DataPath | Sequence[DataPath], wanted: Medium, label: s
 
     examples: list[Example] = []
     remarks: list[str] = []
-    for file in usable:
-        if medium is Medium.TEXT:
-            prompts, remark = read_prompts(file)
-            examples += prompts
-            remarks.append(remark)
-        else:
-            examples.append(Example(file=file, origin=file.name))
+    text_files = [file for file in usable if file.suffix.lower() in SUFFIXES[Medium.TEXT]]
+    for file in text_files:
+        prompts, remark = read_prompts(file, with_pictures=medium is Medium.PICTURES_WITH_TEXT)
+        examples += prompts
+        remarks.append(remark)
+        check_example_count(len(examples), name)
+    whole_files = [file for file in usable if file.suffix.lower() not in SUFFIXES[Medium.TEXT]]
+    named = {picture.file for example in examples for picture in example.pictures}
+    if not named:
+        examples += [Example(file=file, origin=file.name) for file in whole_files]
         check_example_count(len(examples), name)
     if not examples:
         raise NumstabError(f"There is no text in {name}.")
 
-    notes = _notes_on_examples(examples, medium, name)
+    notes = _notes_on_examples(examples, name)
+    unnamed = [file for file in whole_files if file not in named] if named else []
+    if unnamed:
+        notes.append(f"Left out as named by no example: {counted(len(unnamed), 'picture')}, such as {unnamed[0].name}.")
     notes += [remark for remark in remarks if remark][:1]
     others = sorted(set(files) - set(usable))
     if others:
@@ -82,9 +91,11 @@ def read_data(locations: DataPath | Sequence[DataPath], wanted: Medium, label: s
     return DataExamples(medium, examples, " ".join(notes))
 
 
-def _notes_on_examples(examples: list[Example], medium: Medium, name: str) -> list[str]:
+def _notes_on_examples(examples: list[Example], name: str) -> list[str]:
     """Sentences on how many examples were read, and from which columns."""
-    count = counted(len(examples), "example" if medium is Medium.TEXT else "file")
+    files = sum(example.file is not None for example in examples)
+    counts = {"example": len(examples) - files, "file": files}
+    count = " and ".join(counted(number, noun) for noun, number in counts.items() if number)
     columns = list(dict.fromkeys(repr(column) for example in examples for column in example.columns))
     from_columns = f", with the text of {listed(columns)}" if columns else ""
     notes = [f"The inputs are {count} from {name}{from_columns}."]

@@ -91,6 +91,7 @@ def _given(
     if options.is_ready_made:
         batches = options.text if isinstance(options.text, list) else [options.text]
         return PreparedInputs([_named(declared, batch) for batch in batches], labels=[])
+    options.check_data_is_alone()
     medium = _medium(declared, processors)
     data = None if options.data is None else read_data(options.data, medium, processors.label)
     if data and data.medium is Medium.ARRAYS:

@@ -42,7 +42,7 @@ def picture_inputs(processors: Processors, prompt: InputOptions, data: DataExamp
         batches.append({name: value for name, value in prepared.items() if isinstance(value, torch.Tensor)})
         labels.append(label)
         if len(batches) == 1:
-            _check_room(len(files), batches[0]["pixel_values"].nbytes)
+            check_room(len(files), batches[0]["pixel_values"].nbytes)
     if prompt.input_size:
         batches.append(_drawing_of_size(processors, prompt.input_size))
         labels.append(f"a street, {prompt.input_size:,} pixels on a side")
@@ -78,7 +78,8 @@ def lone_tensor_file(data: DataPath | Sequence[DataPath] | None) -> DataPath | N
     return None if any(suffix in known for known in DATA_SUFFIXES.values()) else place
 
 
-def _check_room(count: int, each: int) -> None:
+def check_room(count: int, each: int) -> None:
+    """Raise NumstabError unless there is memory for `count` prepared pictures of `each` bytes."""
     room = free_bytes(torch.device("cpu")) // 2
     if count * each > room:
         raise NumstabError(

@@ -7,8 +7,10 @@ from typing import Any
 from numstab_core.base.errors import NumstabError
 from numstab_core.models.inputs.array_inputs import array_inputs
 from numstab_core.models.inputs.data_files import DataExamples, Medium, read_data
+from numstab_core.models.inputs.multimodal.chat_inputs import chat_inputs
+from numstab_core.models.inputs.multimodal.matching_inputs import matching_inputs
 from numstab_core.models.inputs.pictures import lone_tensor_file, picture_inputs
-from numstab_core.models.inputs.processors import Processors
+from numstab_core.models.inputs.processors import Processors, picture_token_id
 from numstab_core.models.inputs.prompt import InputOptions, PreparedInputs
 from numstab_core.models.inputs.sounds import SOUND_INPUTS, sound_inputs
 from numstab_core.models.inputs.text_inputs import TextStyle, text_inputs
@@ -28,7 +30,7 @@ def inputs_for(model: Any, processors: Processors, style: TextStyle, prompt: Inp
         tensor_file = lone_tensor_file(prompt.data)
         if tensor_file:
             prompt = replace(prompt, image=tensor_file, data=None)
-    data = None if prompt.data is None else read_data(prompt.data, medium, processors.label)
+    data = _read(prompt, medium, processors.label)
     if data and data.medium is Medium.ARRAYS:
         return array_inputs(model, data)
     if medium is Medium.ARRAYS:
@@ -36,14 +38,47 @@ def inputs_for(model: Any, processors: Processors, style: TextStyle, prompt: Inp
             f"numstab cannot make the inputs of a {type(model).__name__}. Save what its processor gives as an .npz "
             "file, and give that as data."
         )
+    if matches_pictures_with_texts(model):
+        return matching_inputs(processors, prompt, data)
+    if reads_pictures_in_text(model):
+        return chat_inputs(processors, style, prompt, data)
     return prepared_inputs(medium, processors, style, prompt, data)
+
+
+def _read(prompt: InputOptions, medium: Medium, label: str) -> DataExamples | None:
+    """Read the user's data, if there is any. Beside a text, it must be pictures for a model that takes both."""
+    if prompt.data is None:
+        return None
+    if medium is Medium.PICTURES_WITH_TEXT and prompt.text is not None:
+        data = read_data(prompt.data, Medium.PICTURES, f"Beside a text, {label}")
+        if data.medium is Medium.PICTURES:
+            return data
+    prompt.check_data_is_alone()
+    return read_data(prompt.data, medium, label)
+
+
+def matches_pictures_with_texts(model: Any) -> bool:
+    """Whether the model has a tower for each, and gives the likeness of every picture to every text, as CLIP does."""
+    has_towers = hasattr(model, "get_image_features") and hasattr(model, "get_text_features")
+    return has_towers and _takes(model, "input_ids", "pixel_values", "return_loss")
+
+
+def reads_pictures_in_text(model: Any) -> bool:
+    """Whether the model takes a text in which some tokens stand for pictures, as LLaVA does."""
+    has_token = picture_token_id(model.config) is not None and not model.config.is_encoder_decoder
+    return has_token and model.main_input_name == "input_ids" and _takes(model, "pixel_values")
+
+
+def _takes(model: Any, *arguments: str) -> bool:
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model  # under a PEFT adapter
+    return set(arguments) <= inspect.signature(base.forward).parameters.keys()
 
 
 def _medium_of(model: Any) -> Medium:
     """What the model takes. It is arrays for a model whose inputs numstab cannot make."""
-    arguments = inspect.signature(model.forward).parameters
-    pairs_text_with_pictures = {"input_ids", "pixel_values", "return_loss"} <= arguments.keys()  # as CLIP does
-    if pairs_text_with_pictures or type(model).__name__.endswith("ForMultipleChoice"):
+    if matches_pictures_with_texts(model) or reads_pictures_in_text(model):
+        return Medium.PICTURES_WITH_TEXT
+    if _takes(model, "input_ids", "pixel_values", "return_loss") or type(model).__name__.endswith("ForMultipleChoice"):
         return Medium.ARRAYS
     return _MEDIA.get(model.main_input_name, Medium.ARRAYS)
 

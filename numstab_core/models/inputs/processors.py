@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from numstab_core.base.errors import NumstabError
-from numstab_core.files.sources.screening import read_unscreened, screened_copy
+from numstab_core.files.sources.screening import read_settings, read_unscreened, screened_copy
 
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model")
 _BYTE_TOKENIZERS = (b"ByT5Tokenizer", b"CanineTokenizer", b"PerceiverTokenizer")
@@ -42,6 +42,7 @@ class Processors:
 
         tokenizer = self._load(AutoTokenizer)
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        tokenizer.chat_template = tokenizer.chat_template or self.joint_settings.get("chat_template")
         tokenizer.clean_up_tokenization_spaces = False  # decoded text is shown as it was written
         return tokenizer
 
@@ -70,6 +71,22 @@ class Processors:
         return self._load(AutoImageProcessor)
 
     @cached_property
+    def joint_settings(self) -> dict[str, Any]:
+        """The screened settings of the processor that joins the tokenizer and the image processor."""
+        if self.folder is None:
+            return {}
+        of_pictures, template, own = (
+            read_settings(self.folder, name) or {}
+            for name in ("preprocessor_config.json", "chat_template.json", "processor_config.json")
+        )
+        return {"processor_class": of_pictures.get("processor_class"), **template, **own}
+
+    @property
+    def picture_token_id(self) -> int | None:
+        """The token that stands for a piece of a picture in the model's text, if it has one."""
+        return picture_token_id(self.config)
+
+    @cached_property
     def feature_extractor(self) -> Any:
         from transformers import AutoFeatureExtractor
 
@@ -79,6 +96,11 @@ class Processors:
     def _check_has_preprocessor(self, what: str, instead: str) -> None:
         if not (self.settings("preprocessor_config.json") or self.settings("processor_config.json")):
             raise NumstabError(f"There is no preprocessor_config.json to prepare {what} by. Add it, or give {instead}.")
+
+
+def picture_token_id(config: Any) -> int | None:
+    ids = (getattr(config, name, None) for name in ("image_token_id", "image_token_index"))
+    return next((token_id for token_id in ids if token_id is not None), None)
 
 
 def has_tokenizer(folder: Path) -> bool:

@@ -1,10 +1,10 @@
 """The inputs as a user gives them, as single examples, and as batches."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import first_of
@@ -12,6 +12,14 @@ from numstab_core.base.phrases import first_of
 DataPath = str | os.PathLike[str]
 MOST_EXAMPLES = 10_000
 _LABEL_LETTERS = 80
+
+
+class Picture(NamedTuple):
+    """A picture that goes with a text. It is read only when it is needed, since thousands would fill the memory."""
+
+    name: str  # empty for one that a data file holds itself
+    read: Callable[[], Any]  # gives a PIL image
+    file: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -23,6 +31,7 @@ class Example:
     target: str = ""
     messages: tuple[dict[str, Any], ...] = ()  # of a conversation, as transformers' chat templates take them
     tools: tuple[dict[str, Any], ...] = ()  # that its assistant may call
+    pictures: tuple[Picture, ...] = ()  # one for each image among its messages' `parts`
     file: Path | None = None
     origin: str = "The text"  # as the subject of a message, such as "Line 3 of prompts.txt"
     columns: tuple[str, ...] = ()  # from which its texts were taken
@@ -36,11 +45,13 @@ class Example:
 
     @property
     def label(self) -> str:
-        """A short name for tables: its file's name, or the start of its text or of its last message."""
+        """A short name for tables: its file's name, or its picture's and the start of its last text."""
         if self.file:
             return self.file.name
         texts = [message["content"] for message in self.messages if message["content"]]
         text = " ".join((texts[-1] if texts else f"{self.text} {self.second}").split())
+        if self.pictures:
+            text = ": ".join(filter(None, (self.pictures[0].name, text)))
         return text if len(text) <= _LABEL_LETTERS else f"{text[: _LABEL_LETTERS - 1]}…"
 
 
@@ -59,6 +70,7 @@ class InputOptions:
     axes: tuple[tuple[str, int], ...] = ()  # sizes for a graph's free axes, where its inputs are made up
     input_size: int | None = None  # of the largest built-in input: tokens, pixels on a side, or seconds
     with_long_text: bool = True  # whether the built-in texts end with a long one, if no `input_size` asks for it
+    with_built_in_pictures: bool = True  # whether a vision-language model gets those, beside the built-in texts
 
     def __post_init__(self) -> None:
         if self.input_size is not None:
@@ -66,8 +78,15 @@ class InputOptions:
                 raise NumstabError(f"input_size must be a whole number above 0, not {self.input_size!r}.")
             if self.data is not None or self.image or (self.text is not None and not self.with_built_in):
                 raise NumstabError("input_size is for the built-in inputs. With your own, give one of that size.")
-        if self.data is not None and (self.text is not None or self.image):
-            raise NumstabError(f"Give either data or {'an image' if self.image else 'other inputs'}, not both.")
+        if self.data is not None and self.image:
+            raise NumstabError("Give either data or an image, not both.")
+        if self.is_ready_made:
+            self.check_data_is_alone()
+
+    def check_data_is_alone(self) -> None:
+        """Raise NumstabError if there is text beside the data. Only pictures, for a model that takes both, allow it."""
+        if self.data is not None and self.text is not None:
+            raise NumstabError("Give either data or other inputs, not both.")
 
     @property
     def texts(self) -> list[Any] | None:

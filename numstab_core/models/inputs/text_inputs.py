@@ -72,7 +72,7 @@ def text_inputs(
         raise NumstabError(f"{processors.label} takes no {'image' if prompt.image else 'target'}, only text.")
     if processors.tokenizer is None:
         return _random_ids(processors, style, bool(prompt.texts or prompt.target or data), prompt.input_size)
-    given = _given_examples(prompt, data)
+    given = given_examples(prompt, data)
     built_in = _built_in_examples(style, prompt, has_given=bool(given))
     texts, template_note = _model_texts(processors, style, given + built_in)
     given_texts, built_in_texts = texts[: len(given)], texts[len(given) :]
@@ -82,7 +82,7 @@ def text_inputs(
     groups = [given_texts] if is_one_batch else [[text] for text in given_texts]
     for group in groups:
         batch = _batch(processors, style, group, cut=False)
-        if all(_is_blank(processors.tokenizer, text.example) for text in group):
+        if all(is_blank(processors.tokenizer, text.example) for text in group):
             blank.append(group[0].example.origin)
         else:
             batches.append(batch)
@@ -110,7 +110,7 @@ def text_inputs(
     return PreparedInputs(batches, labels, " ".join(notes))
 
 
-def _given_examples(prompt: InputOptions, data: DataExamples | None) -> list[Example]:
+def given_examples(prompt: InputOptions, data: DataExamples | None) -> list[Example]:
     """The user's examples, from files or as typed. Those without a target get the prompt's."""
     if prompt.texts is not None and not (prompt.texts and all("".join(text).strip() for text in prompt.texts)):
         raise NumstabError("The text is empty.")
@@ -185,6 +185,8 @@ def _batch(processors: Processors, style: TextStyle, texts: list[_ModelText], cu
 
     examples, firsts, seconds = zip(*texts, strict=True)
     template_adds_special_tokens = style.continues and tokenizer.chat_template
+    if processors.picture_token_id is not None and not firsts[0].startswith(tokenizer.bos_token or ""):
+        template_adds_special_tokens = False  # a processor leaves the first token to its tokenizer, as LLaVA's does
     batch = tokenised(
         examples[0].origin,
         text=list(firsts),
@@ -197,7 +199,7 @@ def _batch(processors: Processors, style: TextStyle, texts: list[_ModelText], cu
     return batch
 
 
-def _is_blank(tokenizer: Any, example: Example) -> bool:
+def is_blank(tokenizer: Any, example: Example) -> bool:
     """Whether the tokenizer turns all of an example's own text into nothing, spaces or its unknown token."""
     text = " ".join([example.text, example.second, *(message["content"] for message in example.messages)])
     if not text.strip():  # a conversation of tool calls alone
@@ -214,19 +216,33 @@ def _model_texts(processors: Processors, style: TextStyle, examples: list[Exampl
     if not has_template:
         return texts, ""
     untemplated = [index for index, text in enumerate(texts) if not _is_templated(tokenizer, text.first)]
-    conversations = [Conversation(examples[index].as_messages, examples[index].tools) for index in untemplated]
+    chats, note = rendered_chats(processors, [examples[index] for index in untemplated])
+    for index, chat in zip(untemplated, chats, strict=True):
+        texts[index] = _ModelText(examples[index], chat)
+    return texts, note
+
+
+def rendered_chats(
+    processors: Processors, examples: Sequence[Example], template: str | None = None, picture_token: str = ""
+) -> tuple[list[str], str]:
+    """Each example as the tokenizer's chat template, or this one, lays it out. With them come sentences on that."""
+    conversations = [Conversation(example.as_messages, example.tools) for example in examples]
     try:
-        rendered = chat_template.render(tokenizer, conversations, _MOST_CHARACTERS)
+        rendered = chat_template.render(processors.tokenizer, conversations, _MOST_CHARACTERS, template, picture_token)
     except chat_template.TemplateError as error:
-        where = "" if error.index is None else f" on {examples[untemplated[error.index]].origin}"
+        where = "" if error.index is None else f" on {examples[error.index].origin}"
         raise NumstabError(f"The chat template of {processors.label} fails{where}: {error}") from error
-    for index, chat in zip(untemplated, rendered, strict=True):
-        texts[index] = _ModelText(examples[index], chat.text)
+    for example, chat in zip(examples, rendered, strict=True):
+        if chat.drops_text:
+            raise NumstabError(
+                f"{example.origin} comes out of the chat template of {processors.label} without any of its text. "
+                "Check the roles of its turns, and the template."
+            )
     note = "Each prompt went through the model's chat template."
     without_tools = sum(chat.drops_tools for chat in rendered)
     if without_tools:
         note += f" It leaves out the tools or tool calls of {counted(without_tools, 'conversation')}."
-    return texts, note
+    return [chat.text for chat in rendered], note
 
 
 def _plain_text(style: TextStyle, example: Example, has_template: bool) -> _ModelText:

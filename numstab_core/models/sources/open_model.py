@@ -35,6 +35,7 @@ def open_model(
     with isolated(run_options.device):
         data: list[Any] = inputs.data if isinstance(inputs.data, list) else [inputs.data]
         if len(data) == 1 and is_saved_step(data[0]):
+            inputs.check_data_is_alone()
             model = _at_saved_step(source, read_step(data[0]), run_options, progress)
         elif is_data_loader(inputs.text):
             model = _on_data_loader(source, inputs, run_options, progress)
@@ -105,5 +106,6 @@ def _with_array_data(model: LoadedModel, inputs: InputOptions) -> LoadedModel:
     """Read a bare module's data as arrays, since nothing says how to prepare text or pictures for it."""
     if inputs.data is None:
         return model
+    inputs.check_data_is_alone()
     prepared = array_inputs(model.module, read_data(inputs.data, Medium.ARRAYS, model.label))
     return replace(model, batches=batches_of(prepared.batches)).described_by(prepared)

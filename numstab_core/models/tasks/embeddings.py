@@ -125,10 +125,9 @@ class EmbeddingTask(Task):
 
     def metrics(self, batch_metrics: Sequence[BatchMetrics]) -> Metrics:
         reference, candidate = (
-            [_unit_vectors(vectors) for vectors in side] for side in observations_by_side(batch_metrics)
+            [unit_vectors(vectors) for vectors in side] for side in observations_by_side(batch_metrics)
         )
-        cosines = [1 - np.square(x - y).sum(1) / 2 for x, y in zip(reference, candidate, strict=True)]
-        metrics = {"cosine": mean_of(cosines), "lowest_cosine": Metric(float(np.concatenate(cosines).min()))}
+        metrics = cosine_metrics(reference, candidate)
         has_one_width = len({vectors.shape[1] for vectors in reference}) == 1
         if has_one_width and sum(map(len, reference)) > 2:
             x, y = (np.concatenate(side)[:_MOST_NEIGHBOURS] for side in (reference, candidate))
@@ -159,7 +158,13 @@ def _pooling_modes(settings: dict[str, Any]) -> tuple[str, ...]:
     return tuple(named or (mode for mode in _POOLINGS if mode in flagged))
 
 
-def _unit_vectors(vectors: NDArray[Any]) -> NDArray[np.float64]:
+def cosine_metrics(reference: Sequence[NDArray[Any]], candidate: Sequence[NDArray[Any]]) -> Metrics:
+    """The mean and the lowest cosine between the two sides' unit vectors, which come as a matrix for each batch."""
+    cosines = [1 - np.square(x - y).sum(1) / 2 for x, y in zip(reference, candidate, strict=True)]
+    return {"cosine": mean_of(cosines), "lowest_cosine": Metric(float(np.concatenate(cosines).min()))}
+
+
+def unit_vectors(vectors: NDArray[Any]) -> NDArray[np.float64]:
     wide = np.nan_to_num(vectors.astype(np.float64), neginf=0)
     return np.asarray(wide / np.linalg.norm(wide, axis=1, keepdims=True).clip(1e-300))
 

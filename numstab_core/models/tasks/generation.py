@@ -70,15 +70,19 @@ class GenerationTask(Task):
         if logits is None or getattr(targets, "shape", None) != logits.shape[:-1]:
             return None
         is_known = targets >= 0
-        mask = token_mask(batch)
+        mask = self._text_mask(batch)
         if mask is not None:
             is_known = mask & is_known
         if not self._has_encoder:  # each position predicts the next one's token
             targets = targets.roll(-1, -1)
             is_known = is_known & is_known.roll(-1, -1)
             is_known[..., -1] = False
-        losses = token_losses(logits.flatten(0, -2), targets.clamp(min=0).flatten())
+        losses = token_losses(logits.flatten(0, -2), targets.masked_fill(~is_known, 0).flatten())
         return losses.compress(is_known.flatten().tolist())
+
+    def _text_mask(self, batch: Batch) -> torch.Tensor | None:
+        """Which of the output's positions hold text, if the batch says."""
+        return token_mask(batch)
 
     def metrics(self, batch_metrics: Sequence[BatchMetrics]) -> Metrics:
         metrics = {}

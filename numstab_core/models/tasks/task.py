@@ -15,10 +15,11 @@ from numstab_core.engine.batch_metrics import BatchMetrics, mean_of, pool_batche
 from numstab_core.engine.executable import Generated, Outputs
 from numstab_core.engine.scorer import InputAxis
 from numstab_core.models.inputs import input_sizes
+from numstab_core.models.inputs.multimodal import picture_sizes
 from numstab_core.models.inputs.processors import Processors
 from numstab_core.models.inputs.text_inputs import TextStyle, token_limit
 from numstab_core.models.tasks.focus import Focus
-from numstab_core.models.tasks.picking import NamedTensors, classes_last, could_be_logits, output_field, pick
+from numstab_core.models.tasks.picking import NamedTensors, classes_last, could_be_logits, output_field, pick, tokens_of
 from numstab_core.models.tasks.scoring import CustomMetric, LogitsSpec, OutputScorer
 from numstab_core.results.outcome import WORST_ERROR, Metric, Outcome
 from numstab_core.results.skipped import Skipped
@@ -79,6 +80,10 @@ class Task:
         """The task's own measures, over batches that were all scored. rules/task_measures.py judges them."""
         return {}
 
+    def tokens_of(self, batch: Batch) -> list[int]:
+        """The ids of the tokens for which the picked logits have a row."""
+        return tokens_of(batch)
+
     def choice_text(self, choice: int) -> str:
         """The token or label that a logit's index stands for."""
         return str(self.processors.tokenizer.decode([choice]))
@@ -103,7 +108,7 @@ class Task:
 
     def part_of(self, batch: Batch) -> str:
         """The part of the model that a batch runs, where no batch runs them all, as in a pipeline. Else it is empty."""
-        return ""
+        return "both towers" if picture_sizes.has_pictures_and_text(batch) else ""
 
     def origin_of(self, batch: Batch) -> Hashable:
         """What a batch was made from. Those that share it, as one picture's steps do, are held out together."""
@@ -119,7 +124,10 @@ class Task:
         """The ways in which a batch may be able to grow."""
         if self.has_fixed_sizes:
             return []
-        return input_sizes.axes_of(batch, token_limit(self.processors, self.style))
+        limit = token_limit(self.processors, self.style)
+        if picture_sizes.has_pictures_and_text(batch):
+            return picture_sizes.axes_of(batch, self.processors, limit)
+        return input_sizes.axes_of(batch, limit)
 
     def focused_on(self, part: OutputSlice, batch: Batch) -> "Task":
         """The same task with this slice's error added to the harm, so that blame and searches look there."""

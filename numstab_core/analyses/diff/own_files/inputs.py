@@ -23,6 +23,7 @@ from numstab_core.results.skipped import Skipped
 from numstab_core.rules.ports import OtherPart
 
 _PARTS = {Medium.TEXT: "tokenizer", Medium.PICTURES: "image processor", Medium.SOUND: "audio processor"}
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "chat_template.json")
 _MOST_PROBES = 8  # built-in inputs on which two processors are compared, where the user's show no difference
 
 
@@ -64,7 +65,7 @@ def _media_of(processors: Processors) -> list[Medium]:
 def _processor_settings(processors: Processors) -> dict[str, Any]:
     """All that decides how a model's pictures or sounds are prepared. A timm model has that in its config."""
     in_config = getattr(processors.config, "pretrained_cfg", None)
-    in_files = (processors.settings(name) for name in ("preprocessor_config.json", "processor_config.json"))
+    in_files = (processors.settings(name) for name in _PROCESSOR_FILES)
     return {key: value for settings in (in_config, *in_files) for key, value in (settings or {}).items()}
 
 
@@ -116,6 +117,7 @@ def _swaps(processors: Processors, own: Processors, medium: Medium, style: TextS
     swapped = copy.copy(processors)
     if medium is Medium.PICTURES:
         swapped.image_processor = own.image_processor
+        swapped.joint_settings = own.joint_settings or processors.joint_settings
         return [_Swap(_PARTS[medium], swapped, style)]
     if medium is Medium.SOUND:
         swapped.feature_extractor = own.feature_extractor

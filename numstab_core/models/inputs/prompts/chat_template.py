@@ -8,13 +8,14 @@ import faulthandler
 import json
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 # A real template renders a conversation in under a millisecond, and a megabyte in a few.
 _SECONDS, _SECONDS_PER_CONVERSATION, _SECONDS_PER_MEGABYTE = 3, 0.01, 0.2
 _MEMORY_BYTES = 1 << 30  # beyond what the conversations take
 _TIMED_OUT = b"Timeout ("  # as faulthandler reports it
+_PROBE = "numstabprobe{}x"  # stands for a message's text, to see whether a template writes that
 
 
 class Conversation(NamedTuple):
@@ -25,6 +26,7 @@ class Conversation(NamedTuple):
 class Rendered(NamedTuple):
     text: str
     drops_tools: bool  # the template has no place for the conversation's tools or tool calls
+    drops_text: bool  # it writes the text of no message at all
 
 
 class TemplateError(Exception):
@@ -35,13 +37,24 @@ class TemplateError(Exception):
         self.index = index
 
 
-def render(tokenizer: Any, conversations: Sequence[Conversation], most_characters: int) -> list[Rendered]:
-    """Do what `tokenizer.apply_chat_template` does to each. One that ends with the user's turn asks for an answer."""
+def render(
+    tokenizer: Any,
+    conversations: Sequence[Conversation],
+    most_characters: int,
+    template: str | None = None,
+    picture_token: str = "",
+) -> list[Rendered]:
+    """Do what `tokenizer.apply_chat_template` does to each. One that ends with the user's turn asks for an answer.
+
+    A message's content goes to the template as a string or as a list of parts, whichever that can read. In a string,
+    `picture_token` stands for a picture. `template` replaces the tokenizer's own.
+    """
     if not conversations:
         return []
     request = {
-        "template": tokenizer.get_chat_template(),
-        "tool_template": tokenizer.get_chat_template(tools=[]),
+        "template": template or tokenizer.get_chat_template(),
+        "tool_template": template or tokenizer.get_chat_template(tools=[]),
+        "picture_token": picture_token,
         "special_tokens": tokenizer.special_tokens_map,
         "conversations": conversations,
         "most_characters": most_characters,
@@ -55,7 +68,7 @@ def render(tokenizer: Any, conversations: Sequence[Conversation], most_character
     reply = json.loads(done.stdout)
     if "error" in reply:
         raise TemplateError(reply["error"], reply["index"])
-    return [Rendered(text, drops_tools) for text, drops_tools in reply["rendered"]]
+    return [Rendered(*fields) for fields in reply["rendered"]]
 
 
 def _serve() -> None:
@@ -82,16 +95,64 @@ def _serve() -> None:
     _limit_this_process(len(request["conversations"]), len(content))
     rendered: list[Rendered] = []
     try:
-        for messages, tools in request["conversations"]:
+        for given, tools in request["conversations"]:
+            messages, drops_text = _in_readable_form(given, tools, text_of, request["picture_token"])
             text = text_of(messages, tools)
             calls = (call for message in messages for call in message.get("tool_calls", ()))
             drops_calls = any(str(call["function"]["name"]) not in text for call in calls)
-            rendered.append(Rendered(text, drops_calls or (bool(tools) and text == text_of(messages, []))))
+            drops_tools = drops_calls or (bool(tools) and text == text_of(messages, []))
+            rendered.append(Rendered(text, drops_tools, drops_text))
     except Exception as error:  # a template can raise anything
         cause = "it ran out of memory" if isinstance(error, MemoryError) else str(error)[:300]
         json.dump({"error": cause, "index": len(rendered)}, sys.stdout)
     else:
         json.dump({"rendered": rendered}, sys.stdout)
+
+
+def _in_readable_form(
+    messages: list[Any], tools: list[Any], text_of: Callable[[list[Any], list[Any]], str], picture_token: str
+) -> tuple[list[Any], bool]:
+    """The messages in the form of which the template writes the most, and whether that is nothing.
+
+    Templates want strings, or lists of parts, or those for all but the system's turn. Given another form, one raises,
+    another writes a list as Python does, and a third silently writes no text.
+    """
+    probes = [_PROBE.format(index) for index in range(len(messages))]
+
+    def probes_written(roles_with_parts: set[str]) -> int:
+        marked = (
+            message | {"content": probe, "parts": [{"type": "text", "text": probe}]}
+            for message, probe in zip(messages, probes, strict=True)
+        )
+        try:
+            text = text_of([_in_form(message, roles_with_parts, picture_token) for message in marked], tools)
+        except Exception:  # if it does so for every form, the real messages will show why
+            return 0
+        is_printed_as_list = any(f"'text': {probe!r}" in text for probe in probes)
+        return 0 if is_printed_as_list else sum(probe in text for probe in probes)
+
+    roles = {message["role"] for message in messages}
+    forms = [set(), roles, roles - {"system"}]
+    if any("parts" in message for message in messages):  # only a list lets the template write a picture in its own way
+        forms = [roles, roles - {"system"}, set()]
+    best_form, most_written = forms[0], 0
+    for form in forms:
+        written = probes_written(form)
+        if written > most_written:
+            best_form, most_written = form, written
+        if written == len(messages):
+            break
+    return [_in_form(message, best_form, picture_token) for message in messages], most_written == 0
+
+
+def _in_form(message: dict[str, Any], roles_with_parts: set[str], picture_token: str) -> dict[str, Any]:
+    parts = message.get("parts") or [{"type": "text", "text": message["content"]}]
+    content: Any
+    if message["role"] in roles_with_parts:
+        content = [part if part["type"] == "text" else {"type": "image"} for part in parts]
+    else:
+        content = "\n".join(filter(None, (part.get("text", picture_token) for part in parts)))
+    return {key: value for key, value in message.items() if key != "parts"} | {"content": content}
 
 
 def _limit_this_process(conversations: int, size: int) -> None:

@@ -13,7 +13,7 @@ from numstab_core.models.inputs.prompts import conversations
 
 # The names that public data sets give their columns, the likeliest first.
 _TEXT = """query question problem sentence1 premise prompt instruction text sentence input inputs content document
-    article source""".split()
+    article caption source""".split()
 _SECOND = "passage context document article sentence2 hypothesis text_pair input text".split()
 _TARGET = "target targets completion response output summary".split()
 _CONVERSATION = "messages conversations conversation chat dialogue dialog prompt chosen".split()

@@ -21,6 +21,8 @@ _ROLES = {
     "function_response": "tool",
 }
 _CALLING_ROLES = ("function_call", "tool_call")  # ShareGPT's turns whose whole text is a call, as JSON
+_PICTURE_TYPES = ("image", "image_url", "input_image")
+_LOCATION_KEYS = ("image_url", "image", "url", "path")
 _KEPT_KEYS = ("name", "tool_call_id", "reasoning_content", "thinking")
 
 
@@ -34,9 +36,12 @@ def turns_in(value: Any) -> list[Any]:
 
 
 def messages_from(turns: list[Any], origin: str) -> list[Message]:
-    """Give each turn a `role`, a string as `content`, and its `tool_calls`. Nothing is dropped in silence."""
+    """Give each turn a `role`, a string as `content`, and its `tool_calls`. Nothing is dropped in silence.
+
+    A turn with pictures also gets its `parts` in order: texts, and images with the `location` that the data gives.
+    """
     messages = [_message(turn, origin) for turn in turns]
-    if not any(message["content"].strip() or "tool_calls" in message for message in messages):
+    if not any(message["content"].strip() or message.keys() & {"tool_calls", "parts"} for message in messages):
         raise NumstabError(f"{origin} has an empty conversation.")
     return messages
 
@@ -70,27 +75,37 @@ def _message(turn: Any, origin: str) -> Message:
     if role is None or turn.keys().isdisjoint((*_CONTENT_KEYS, "tool_calls", "function_call")):
         raise NumstabError(f"{origin} has messages that are not a list of objects with a role and a text as content.")
     content = next((turn[key] for key in _CONTENT_KEYS if turn.get(key) is not None), "")
-    calls = _as_list(turn.get("tool_calls") or turn.get("function_call"))
+    calls = as_list(turn.get("tool_calls") or turn.get("function_call"))
     if role in _CALLING_ROLES:
-        role, content, calls = "assistant", "", _as_list(content)
-    message: Message = {"role": _ROLES.get(role, role), "content": _text_of(content, origin)}
+        role, content, calls = "assistant", "", as_list(content)
+    parts = [_part(part, origin) for part in (content if isinstance(content, list) else [content])]
+    texts = [part["text"] for part in parts if part["type"] == "text"]
+    message: Message = {"role": _ROLES.get(role, role), "content": "\n".join(texts)}
+    if len(texts) < len(parts):
+        message["parts"] = parts
     if calls:
         message["tool_calls"] = [_tool_call(call, origin) for call in calls]
     return message | {key: turn[key] for key in _KEPT_KEYS if turn.get(key) is not None}
 
 
-def _text_of(content: Any, origin: str) -> str:
-    """A message's text, which may be given as a list of typed parts."""
-    if isinstance(content, str):
-        return content
-    texts = []
-    for part in content if isinstance(content, list) else [content]:
-        text = part.get("text") if isinstance(part, dict) else part
-        if not isinstance(text, str):
-            kind = part.get("type", "object") if isinstance(part, dict) else type(part).__name__
-            raise NumstabError(f"{origin} has a message with a part of type {kind}, and numstab can run only its text.")
-        texts.append(text)
-    return "\n".join(texts)
+def _part(part: Any, origin: str) -> dict[str, Any]:
+    """One part of a message's content: a text or an image."""
+    if isinstance(part, dict) and (part.get("type") in _PICTURE_TYPES or ("type" not in part and part.get("image"))):
+        return {"type": "image", "location": picture_location(part)}
+    text = part.get("text") if isinstance(part, dict) else part
+    if not isinstance(text, str):
+        kind = part.get("type", "object") if isinstance(part, dict) else type(part).__name__
+        raise NumstabError(f"{origin} has a message with a part of type {kind}, and numstab can run only its text.")
+    return {"type": "text", "text": text}
+
+
+def picture_location(value: Any) -> str | None:
+    """The path or the URL in an image part, or in an entry of a column of pictures. None if it has none."""
+    if not isinstance(value, dict):
+        return value.strip() or None if isinstance(value, str) else None
+    if isinstance(value.get("base64"), str):
+        return f"data:;base64,{value['base64'].rpartition(',')[2]}"
+    return picture_location(next((value[key] for key in _LOCATION_KEYS if value.get(key)), None))
 
 
 def _tool_call(call: Any, origin: str) -> dict[str, Any]:
@@ -103,7 +118,8 @@ def _tool_call(call: Any, origin: str) -> dict[str, Any]:
     return own_id | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
-def _as_list(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
+    """The items of a list, which a table's cell spells as JSON. Any other value is one item, or none if it is empty."""
     value = _parsed(value)
     return value if isinstance(value, list) else [value] if value else []
 

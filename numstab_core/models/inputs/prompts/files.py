@@ -14,6 +14,11 @@ from numstab_core.files.storage.mapped import FileRegion
 from numstab_core.files.text import Row, read_rows, separator_in, split_lines
 from numstab_core.models.inputs.prompt import MOST_EXAMPLES, Example, check_example_count
 from numstab_core.models.inputs.prompts.columns import DataRow, examples_from, is_known_column
+from numstab_core.models.inputs.prompts.picture_parts import (
+    check_has_no_picture,
+    with_named_pictures,
+    without_picture_column,
+)
 
 MOST_TEXT_BYTES = 100_000_000
 _MOST_TITLE_LINES = 10  # above a table's header
@@ -21,8 +26,11 @@ _MOST_TITLE_LINES = 10  # above a table's header
 _GIBBERISH = re.compile(r"[\0\x80-\x9f]|[^\0-\x7f]{6}|[ÂÃ][\xa0-\xbf]|â€")
 
 
-def read_prompts(file: Path) -> tuple[list[Example], str]:
-    """Read a file's examples. With them comes a sentence on anything that had to be assumed, or an empty string."""
+def read_prompts(file: Path, with_pictures: bool = False) -> tuple[list[Example], str]:
+    """Read a file's examples. With them comes a sentence on anything that had to be assumed, or an empty string.
+
+    `with_pictures` is for a model that takes those too. For any other, a turn that holds one is refused.
+    """
     with reading_file(file.name):
         text, encoding = text_files.decode(FileRegion.whole(file).whole_content(MOST_TEXT_BYTES))
     is_unicode = encoding.startswith("utf")
@@ -39,7 +47,22 @@ def read_prompts(file: Path) -> tuple[list[Example], str]:
     found = _table_records(text, file.name) if suffix in (".csv", ".tsv") else _json_records(text, file.name)
     records = list(islice(found, MOST_EXAMPLES + 1))
     check_example_count(len(records), file.name)
-    return examples_from(records), remark
+    if with_pictures:
+        return _examples_with_pictures(records, file.parent), remark
+    text_examples = examples_from(records)
+    for example in text_examples:
+        check_has_no_picture(example)
+    return text_examples, remark
+
+
+def _examples_with_pictures(records: list[DataRow], folder: Path) -> list[Example]:
+    rows, picture_columns = [], []
+    for values, origin in records:
+        others, pictures = without_picture_column(values)
+        rows.append(DataRow(others, origin))
+        picture_columns.append(pictures)
+    pairs = zip(examples_from(rows), picture_columns, strict=True)
+    return [with_named_pictures(example, column, folder) for example, column in pairs]
 
 
 def _lines(text: str, name: str) -> Iterator[tuple[str, str]]:
