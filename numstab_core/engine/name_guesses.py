@@ -40,7 +40,7 @@ _IMPLIED_INPUT = re.compile("attention_mask|token_type_ids|position_ids|^past|us
 # The fields of a model's output, as transformers names them.
 _LOSS_OUTPUT = re.compile(r"(?<![a-z])loss(?:es)?(?![a-z])")
 _CACHE_OUTPUT = re.compile("past_key_values|^cache(?:_params)?$")
-_INNER_OUTPUT = re.compile("hidden_state|attentions|router_logits|rope_deltas")
+_INNER_OUTPUT = re.compile("hidden_state|attentions|router_logits|rope_deltas|image_outputs|video_outputs")
 _NEVER_LOGITS_OUTPUT = re.compile("hidden_state|pooler_output|embed|boxes|wav|audio|mel|depth")
 
 
