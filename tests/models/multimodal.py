@@ -48,7 +48,7 @@ def _two_towers(name, pixels):
     return f"{name}Model", config, pixels | {"image_processor_type": f"{name}ImageProcessor"}, {}, None
 
 
-# The class, its config, the settings of its image processor and of its processor, and what a template writes for a picture.
+# The class, its config, the settings of its image processor and its processor, and a picture in its template.
 FAMILIES = {
     "llava": (
         "LlavaForConditionalGeneration",

@@ -90,7 +90,8 @@ def diff_several(
 
     def diff_candidate(source: ModelSource, reference_run: RememberedRun, stage: Progress) -> Run:
         pair = pair_up(model, open_candidate(source, model, stage, options.runtime), None, options.format)
-        return diff_pair(pair, options.renames, options.thresholds, stage, reference_run)
+        has_same_inputs = pair.model.batches is model.batches  # a GGUF file gets no pictures
+        return diff_pair(pair, options.renames, options.thresholds, stage, reference_run if has_same_inputs else None)
 
     return rank(model, candidates, diff_candidate, progress)
 

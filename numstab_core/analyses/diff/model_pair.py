@@ -21,6 +21,7 @@ from numstab_core.engine.executable import Executable
 from numstab_core.engine.precision import IN_FP32, Precision, expand_recipe
 from numstab_core.models.sources.candidate_models import CandidateModel
 from numstab_core.models.sources.loaded_model import LoadedModel
+from numstab_core.models.sources.text_only import GGUF_HAS_NO_VISION, text_only
 from numstab_core.numerics.formats import FP32, Format
 
 _MODES: dict[str, ExecutionMode] = {"attention": run_plainly, "batched": run_batched, "cached": run_cached}
@@ -62,6 +63,10 @@ def pair_up(
     """Without a candidate, the reference is paired with itself, in `format` or in the way that `itself` names."""
     if itself and reference.executable.is_graph:
         raise NumstabError("An ONNX graph cannot be run against itself in another way. Give a candidate, or a format.")
+    if candidate and candidate.gguf:
+        reference = text_only(reference, GGUF_HAS_NO_VISION)
+    if itself in ("batched", "cached"):
+        reference = text_only(reference, "Padding and the cache are tested on text alone")
     if itself == "cached":
         reference = judged_by_decoded_tokens(reference)
     own_files = OwnFiles()

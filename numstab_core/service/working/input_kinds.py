@@ -40,6 +40,8 @@ def input_kinds(subject: SourceSpec, access: Access, progress: Progress) -> Inpu
     config, processor = (_settings(folder, name) for name in ("config.json", "preprocessor_config.json"))
     if "sampling_rate" in processor:
         return InputKinds(takes_text=False, data="sound", is_graph=bool(graph_file))
+    if has_tokenizer(folder) and "vision_config" in config and not graph_file and not config.get("is_encoder_decoder"):
+        return InputKinds(data="pictures, or prompts and conversations that name them")
     if has_tokenizer(folder):
         takes_target = bool(config.get("is_encoder_decoder")) and not graph_file
         return InputKinds(takes_target=takes_target, data="prompts, as .txt, .jsonl or .csv", is_graph=bool(graph_file))

@@ -59,10 +59,8 @@ def with_pictures(example: Example, pictures: Sequence[Picture]) -> Example:
             first = next((index for index, message in enumerate(messages) if message["role"] == "user"), 0)
             messages[first] = messages[first] | {"content": _MARKER * len(pictures) + messages[first]["content"]}
         elif markers != len(pictures):
-            raise NumstabError(
-                f"{example.origin} has {counted(markers, f'{_MARKER} marker')} and {counted(len(pictures), 'picture')}. "
-                "Give one picture for each."
-            )
+            counts = f"{counted(markers, f'{_MARKER} marker')} and {counted(len(pictures), 'picture')}"
+            raise NumstabError(f"{example.origin} has {counts}. Give one picture for each.")
         messages = [_split_at_markers(message) for message in messages]
     return replace(example, messages=tuple(messages), pictures=tuple(pictures))
 
@@ -70,9 +68,7 @@ def with_pictures(example: Example, pictures: Sequence[Picture]) -> Example:
 def check_has_no_picture(example: Example) -> None:
     """Raise NumstabError if a turn holds a picture, for a model that takes only text."""
     if _picture_parts(example.messages):
-        raise NumstabError(
-            f"{example.origin} has a message with a part of type image, and numstab can run only its text on this model."
-        )
+        raise NumstabError(f"{example.origin} has a message with a part of type image, and this model takes only text.")
 
 
 def _picture_parts(messages: Sequence[Message]) -> list[dict[str, Any]]:
