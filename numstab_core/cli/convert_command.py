@@ -11,7 +11,7 @@ import typer
 from numstab_core.base.errors import NumstabError
 from numstab_core.cli.console import FailOn, FailOnOption, JsonOption, VerboseOption, exit_for, working
 from numstab_core.cli.model_commands import DataOption
-from numstab_core.cli.quantize_command import TemplateOption
+from numstab_core.cli.quantize_command import TemplateOption, announce
 from numstab_core.cli.tensor_commands import UntypedOption
 from numstab_core.results.vocabulary import Verdict
 
@@ -61,6 +61,7 @@ def convert(
             template=template,
             data=data or None,
             progress=progress,
+            announce=announce,
         )
     if as_json:
         typer.echo(strict_json(asdict(done)))

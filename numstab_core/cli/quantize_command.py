@@ -32,6 +32,11 @@ TemplateOption = Annotated[
 ]
 
 
+def announce(note: str) -> None:
+    """Print a note before the work starts, apart from the result."""
+    print(printable(note), file=sys.stderr)
+
+
 def quantize(
     model: Annotated[str, typer.Argument(help="A Hugging Face id or folder.")],
     destination: Annotated[Path, typer.Argument(help="A new folder, or a new .gguf file.")],
@@ -60,9 +65,6 @@ def quantize(
 ) -> None:
     """Write the best mix of formats for a budget, as a folder for from_pretrained or a GGUF for llama.cpp."""
     from numstab_core.cli.printing import print_result
-
-    def announce(note: str) -> None:
-        print(printable(note), file=sys.stderr)
 
     thresholds = thresholds_given(risky_kl, unsafe_kl, risky_sqnr_db, unsafe_sqnr_db, min_headroom_bits)
     with working() as progress, redirect_stdout(sys.stderr):

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
@@ -99,12 +99,6 @@ def _matches(name: str, pattern: str) -> bool:
     """Whether the pattern names this or any module round it, in full or by the end of its name."""
     paths = filter(None, lineage(name))
     return any(fnmatchcase(path, pattern) or fnmatchcase(path, f"*.{pattern}") for path in paths)
-
-
-def chosen_layers(layers: Sequence[Layer], keep: Iterable[str]) -> list[Layer]:
-    """The layers to quantise, where there is no KV cache to think of."""
-    chosen = quantised_names({layer.weight: layer.part.is_usually_quantised for layer in layers}, keep)
-    return [layer for layer in layers if layer.weight in chosen]
 
 
 def fused_groups(layers: Iterable[Layer], with_experts: bool = True) -> dict[str, list[Layer]]:

@@ -9,11 +9,12 @@ import pandas as pd
 
 from numstab_core.base.phrases import counted, listed, size_text
 from numstab_core.results.details import CompareDetails, Floor, OutputScore
+from numstab_core.results.output_error import error_of, error_text
 from numstab_core.results.run import Run
 from numstab_core.results.showing import lines
 from numstab_core.results.showing.export import strict_json, to_json
 from numstab_core.results.verdicts import worst_first, worst_verdict
-from numstab_core.results.vocabulary import Status, Verdict
+from numstab_core.results.vocabulary import Verdict
 from numstab_core.results.wording import decibels_text
 
 _OF_ROUNDING = ("quantisation", "output")  # kinds of finding that say no more than the figures do
@@ -36,18 +37,6 @@ class RankedCandidate:
         """Whether it is closer to the reference than the other, in no more bytes and with no fault."""
         is_no_larger = self.bytes is not None and other.bytes is not None and self.bytes <= other.bytes
         return is_no_larger and self.error < other.error and not self.fault
-
-
-def error_of(output: OutputScore) -> float:
-    if output.status != Status.SCORED:
-        return math.inf
-    return 10 ** (-output.sqnr_db / 10) if output.kl is None else output.kl
-
-
-def error_text(output: OutputScore) -> str:
-    if output.status != Status.SCORED:
-        return Status(output.status).summary
-    return f"an SQNR of {decibels_text(output.sqnr_db)}" if output.kl is None else f"a KL of {output.kl:.2g}"
 
 
 @dataclass(frozen=True, repr=False)

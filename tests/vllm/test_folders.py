@@ -28,6 +28,10 @@ def place(name):
     return tower, parent, next((fused for parts, fused in FUSED_AS.items() if last in parts.split("|")), last)
 
 
+def warnings_of(result):
+    return [note for note in result.notes if "vLLM" in note and not note.startswith("Left unquantised")]
+
+
 def by_place(formats):
     return {place(name): format for name, format in formats.items()}
 
@@ -46,12 +50,13 @@ def by_place(formats):
         ("qwen3_5", {"*language_model*_proj*": INT4}),
         ("qwen3_5", {"*.mlp.*.weight": INT4, "*attn.*proj*.weight": INT8}),
         ("gemma3", FP8),
+        ("gemma3", INT4),
         ("gemma3", {"language_model*_proj.*": INT4}),
         ("gemma3", {"language_model*.0.*_proj.*": INT4, "vision_tower*_proj.weight": FP8}),
         ("bert", {"encoder.*.weight": INT4}),
         ("bert", {"*.0.attention.self.*.weight": INT8, "*.1.*.dense.weight": INT4}),
         ("bert", {"*.dense.weight": INT4}),
-        ("bert_classifier", {"*.encoder.*.weight": INT4}),
+        ("bert_classifier", INT4),
         ("bert_classifier", {"*.attention.self.*.weight": INT8, "*.output.dense.weight": INT4}),
         ("roberta_classifier", INT4),
         ("roberta_classifier", {"*.attention.self.*.weight": INT8, "*.output.dense.weight": INT4}),
@@ -68,7 +73,7 @@ def test_each_layer_gets_the_format_that_it_was_written_in(tmp_path, loaded_by_v
     assert by_place(loaded) == by_place(
         {name: format.replace("fp8_e4m3", "float8") for name, format in written.items()}
     )
-    assert "vLLM" not in " ".join(done.notes)
+    assert not warnings_of(done)
 
 
 def quantized(family, folder, formats, **options):
@@ -79,14 +84,14 @@ def quantized(family, folder, formats, **options):
 
 
 @pytest.mark.parametrize(
-    ("family", "keep"), [("llama", ()), ("qwen3_moe", ()), ("qwen3_moe", "experts"), ("bert_classifier", "pooler")]
+    ("family", "keep"), [("llama", ()), ("qwen3_moe", ()), ("qwen3_moe", "experts"), ("bert_classifier", ())]
 )
 def test_the_mix_that_quantize_chooses_loads(tmp_path, loaded_by_vllm, family, keep):
     done = quantized(family, tmp_path, f"{INT4},{INT8}", bits=6, keep=keep)
     loaded = {name: weights for name, (weights, _) in loaded_by_vllm(tmp_path / "out").items()}
     assert set(loaded.values()) == {INT4, INT8}
     assert by_place(loaded) == by_place(done.formats)
-    assert "vLLM" not in " ".join(done.notes)
+    assert not warnings_of(done)
 
 
 @pytest.mark.parametrize(
@@ -107,7 +112,7 @@ def test_the_mix_that_quantize_chooses_loads(tmp_path, loaded_by_vllm, family, k
 def test_each_scheme_loads(tmp_path, loaded_by_vllm, scheme, weights, inputs):
     done = quantized("llama", tmp_path, scheme)
     assert by_place(loaded_by_vllm(tmp_path / "out")) == dict.fromkeys(by_place(done.formats), (weights, inputs))
-    assert "vLLM" not in " ".join(done.notes)
+    assert not warnings_of(done)
 
 
 @pytest.mark.parametrize(
@@ -122,11 +127,10 @@ def test_each_scheme_loads(tmp_path, loaded_by_vllm, scheme, weights, inputs):
         ("llama", "mxfp4", "fp8_e4m3:tensor", "input_scale"),
         ("mixtral", FP8, None, "For Fused MoE layers"),
         ("mixtral", "nvfp4", None, "no module or parameter named 'layers.0.mlp'"),
-        ("bert_classifier", INT4, None, "pooler.dense.weight_packed"),
     ],
 )
 def test_what_a_note_warns_of_is_refused(tmp_path, loaded_by_vllm, family, weights, activations, cause):
     done = quantized(family, tmp_path, weights, activations=activations)
     with pytest.raises(RefusedError, match=cause):
         loaded_by_vllm(tmp_path / "out")
-    assert "vLLM" in " ".join(done.notes)
+    assert warnings_of(done)

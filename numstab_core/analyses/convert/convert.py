@@ -1,7 +1,7 @@
 """`convert`: to compressed-tensors for a model's folder in few bits, to ONNX, to GGUF, or tensor by tensor."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -14,7 +14,8 @@ from numstab_core.analyses.plan.saved_plan import Fix, Plan
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, silent
 from numstab_core.engine.schemes import ALSO_FORMATS, PRESETS
-from numstab_core.exporters.compressed_tensors.writable_formats import check_libraries, is_writable
+from numstab_core.exporters.compressed_tensors.writable_formats import is_writable
+from numstab_core.exporters.libraries import check_libraries
 from numstab_core.files.quantised.config import config_in
 from numstab_core.files.sources.checkpoint import Source, as_place, open_source
 from numstab_core.files.sources.companions import home_of, stray_parts
@@ -40,6 +41,7 @@ def convert(
     inputs: Any = None,
     data: DataPath | Sequence[DataPath] | None = None,
     progress: Progress = silent,
+    announce: Callable[[str], None] = lambda note: None,
 ) -> Conversion:
     """Write `source`, which is anything that `scan` takes, to a new folder or one .safetensors file.
 
@@ -47,7 +49,8 @@ def convert(
     A tensor that would overflow is refused, kept as it is, or saturated. On any error nothing is written.
 
     In a scaled format, such as "int4:group64", a Hugging Face model's folder becomes one that from_pretrained loads,
-    with its linear layers rounded to nearest. `quantize` does better, with data.
+    with its linear layers rounded to nearest. `quantize` does better, with data. If vLLM could not load that folder,
+    `announce` is told why before the work starts, and the result's notes say so too.
 
     An .onnx file becomes another, if the destination's name ends so: in "fp16", or by the first fix of a `plan`, which
     may be its file. The written graph is run against the original, on `inputs` or `data` as for `trace`.
@@ -73,11 +76,16 @@ def convert(
         check_writable(by_pattern.values())
     untyped_formats = parse_formats(untyped) if untyped else ()
     opened = open_source(source, ReadOptions(untyped_formats, progress))
-    return convert_source(opened, path, by_pattern, overflow, progress)
+    return convert_source(opened, path, by_pattern, overflow, progress, announce)
 
 
 def convert_source(
-    source: Source, destination: Path, by_pattern: FormatsByPattern, overflow: str, progress: Progress
+    source: Source,
+    destination: Path,
+    by_pattern: FormatsByPattern,
+    overflow: str,
+    progress: Progress,
+    announce: Callable[[str], None] = lambda note: None,
 ) -> Conversion:
     """Convert a checkpoint that is already open, for `convert` and for the dashboard.
 
@@ -100,14 +108,14 @@ def convert_source(
             )
         return convert_tensors(source, destination, by_pattern, overflow, progress)
 
-    check_libraries()
+    check_libraries(for_gguf=False)
     progress(0, "Loading transformers")
     # These load torch.
     from numstab_core.analyses.convert.model_folder import convert_model
     from numstab_core.exporters.compressed_tensors.folder_loader import NotLoadableError
 
     try:
-        return convert_model(source, folder, destination, by_pattern, overflow, progress)
+        return convert_model(source, folder, destination, by_pattern, overflow, progress, announce)
     except NotLoadableError as reason:
         raise NumstabError(f"{source.label} cannot be written in {scaled[0].name}. {reason}") from reason
 

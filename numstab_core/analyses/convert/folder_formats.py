@@ -1,12 +1,12 @@
 """Turns the formats that were asked for a folder's stored tensors into formats that transformers can load."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from numstab_core.analyses.convert.cast_survey import CastSurvey
 from numstab_core.analyses.quantize.writable_groups import EXPERT_FORMATS_NOTE, ONE_FORMAT_NOTE
 from numstab_core.analyses.trace.calibration import fused_ranges
 from numstab_core.base.phrases import listed
@@ -17,30 +17,47 @@ from numstab_core.exporters.compressed_tensors.checkpoint_layout import (
     ALL_LAYERS_GROUP,
     EXPERTS,
     CheckpointLayout,
-    loadable_format_for,
 )
 from numstab_core.exporters.compressed_tensors.folder_loader import NotLoadableError
+from numstab_core.exporters.compressed_tensors.vllm_limits import vllm_needs_unquantised, vllm_notes
 from numstab_core.exporters.compressed_tensors.writable_formats import needs_bf16
+from numstab_core.files.writers.notes import note_sentences
 from numstab_core.numerics.formats import FORMATS, FP32, MODEL_FORMATS, Format
 from numstab_core.numerics.scaled.targets import ScaledFormat, Target
+from numstab_core.tensors.converting.chunk_cast import TensorCast
 
 
 class FolderFormats:
     """What each layer and each other tensor of a converted model is written in. `convert_model` writes by it.
 
     The user asks for formats by the names in the files, but transformers loads layers, some of which must share a
-    format. Making one raises NotLoadableError if most of the weights that were to be quantised could not be loaded so.
+    format. Making one reads no weight, and raises NotLoadableError if most of the weights that were to be quantised
+    could not be loaded so.
     """
 
-    def __init__(self, layout: CheckpointLayout, survey: CastSurvey) -> None:
+    def __init__(
+        self,
+        layout: CheckpointLayout,
+        casts: Iterable[TensorCast],
+        named: Collection[str],
+        with_nan: Collection[str] = (),
+    ) -> None:
+        """`named` has the tensors that the user named in full, and `with_nan` those that hold a NaN."""
         self._prefix = f"{layout.model.base_model_prefix}."
-        self._asked_by_name = {self.canonical_name(name): cast.format for name, cast in survey.casts.items()}
-        for name in survey.with_nan:  # a NaN would ruin the scale of the values around it
-            if isinstance(survey.casts[name].format, ScaledFormat):
-                self._asked_by_name[self.canonical_name(name)] = None
+        self._asked_by_name: dict[str, Target | None] = {}
+        for cast in casts:  # a NaN would ruin the scale of the values around it
+            is_ruined = cast.name in with_nan and isinstance(cast.format, ScaledFormat)
+            self._asked_by_name[self.canonical_name(cast.name)] = None if is_ruined else cast.format
+
+        self.left_for_vllm: list[str] = []  # the weights that only a pattern asked to quantise
+        for layer in filter(vllm_needs_unquantised, layout.layers):
+            name = self.canonical_name(layer.weight)
+            if self._is_asked_quantised(layout, layer) and name not in map(self.canonical_name, named):
+                self._asked_by_name[name] = None
+                self.left_for_vllm.append(layer.weight)
 
         self.asked: dict[Layer, Target] = {}  # for each quantised layer, before its blocks were fitted to its rows
-        self.mixed_groups: list[str] = []  # layers that vLLM fuses, and that were given different formats
+        self._mixed_groups: list[str] = []  # layers that vLLM fuses, and that were given different formats
         fitted: dict[Layer, ScaledFormat] = {}
         candidates = [layer for layer in layout.stored_matrices if layer.part.is_usually_quantised]
         for name, group in layout.groups(candidates).items():
@@ -50,11 +67,25 @@ class FolderFormats:
         self.has_fp4 = any(map(needs_bf16, fitted.values()))
         dtype = FORMATS["bf16"] if self.has_fp4 else self._dtype_of_other_tensors(layout)
         self.layout = replace(layout, dtype=dtype)
-        calibration = Calibration(weights=fused_ranges(layout.model, list(fitted), fitted.values()))
-        self.quantised: dict[Layer, LayerFormats] = {
-            layer: formats_of(layer, Scheme(format.name, format), calibration, dtype)
-            for layer, format in fitted.items()
+        self._fitted = fitted
+
+    @cached_property
+    def quantised(self) -> dict[Layer, LayerFormats]:
+        """Each quantised layer's formats. Those with one scale for a whole tensor need a pass over the weights."""
+        calibration = Calibration(weights=fused_ranges(self.layout.model, list(self._fitted), self._fitted.values()))
+        return {
+            layer: formats_of(layer, Scheme(format.name, format), calibration, self.layout.dtype)
+            for layer, format in self._fitted.items()
         }
+
+    @property
+    def vllm_notes(self) -> list[str]:
+        """A sentence for each reason for which vLLM would refuse the folder, or run it in another way."""
+        schemes = [(layer, Scheme(format.name, format)) for layer, format in self.asked.items()]
+        return [
+            *note_sentences({"vLLM needs one format for each of": self._mixed_groups}),
+            *vllm_notes(schemes, self.layout.unquantised_experts(self.asked)),
+        ]
 
     def canonical_name(self, name: str) -> str:
         """A tensor's name in a form that is the same in the files and in the model.
@@ -86,14 +117,14 @@ class FolderFormats:
             for layer in group
         }
         if len(set().union(*asked.values())) > 1 and name not in (ALL_LAYERS_GROUP, EXPERTS):
-            self.mixed_groups.append(name)
+            self._mixed_groups.append(name)
 
         fitted: dict[Layer, ScaledFormat] = {}
         for layers in _sharing_a_format(name, group, asked):
             format, *other_formats = set().union(*(asked[layer] for layer in layers))
             if other_formats or not isinstance(format, ScaledFormat):
                 continue
-            loadable_format = loadable_format_for(layers, format)
+            loadable_format = layout.loadable_format(layers, Scheme(format.name, format))
             if loadable_format:
                 fitted |= dict.fromkeys(layers, loadable_format)
                 self.asked |= dict.fromkeys(layers, format)

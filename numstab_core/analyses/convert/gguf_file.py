@@ -8,7 +8,7 @@ from pathlib import Path
 from numstab_core.analyses.convert.cast_survey import survey_casts
 from numstab_core.analyses.convert.conversion import Conversion
 from numstab_core.analyses.quantize.agreement import check_agrees, doubts_about_generating, further_doubts
-from numstab_core.analyses.quantize.quantisation import figures_text, how_it_ran
+from numstab_core.analyses.quantize.quantisation import how_it_ran
 from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import CPU
 from numstab_core.backends.torch.precision.operand_rounding import rounded_with_grid, store_rounded
@@ -31,6 +31,7 @@ from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.models.sources.originals import originals_of
 from numstab_core.numerics.formats import FP32
 from numstab_core.numerics.scaled.targets import GGML_FORMATS, GgmlFormat, Target, bytes_in
+from numstab_core.results.output_error import error_text
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.rules.outputs import main_figures
 from numstab_core.tensors.converting.chunk_cast import TensorCast
@@ -89,7 +90,8 @@ def convert_to_gguf(
         size = written.stat().st_size
 
     figures = main_figures(judgement.output.outcome, Thresholds())
-    measured = f"numstab {how_it_ran(exporter.runtime)}. It has {figures_text(figures)}, which is {judgement.verdict}."
+    error = error_text(figures, with_top1=True)
+    measured = f"numstab {how_it_ran(exporter.runtime)}. It has {error}, which is {judgement.verdict}."
     written_in = zip(layout.tensors, tensor_formats(layout, precision.layers), strict=True)
     return Conversion(
         destination=str(destination),

@@ -1,6 +1,7 @@
 """Converts a Hugging Face model's folder to compressed-tensors, with its weights rounded to nearest."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -23,7 +24,7 @@ from numstab_core.engine.schemes import Scheme
 from numstab_core.exporters.compressed_tensors.checkpoint_layout import CheckpointLayout, packed_bytes
 from numstab_core.exporters.compressed_tensors.folder_exporter import CompressedTensorsExporter
 from numstab_core.exporters.compressed_tensors.folder_loader import NotLoadableError
-from numstab_core.exporters.compressed_tensors.vllm_limits import vllm_notes
+from numstab_core.exporters.compressed_tensors.vllm_limits import LEFT_FOR_VLLM
 from numstab_core.files.quantised.config import config_in
 from numstab_core.files.readers.safetensors import DTYPE_OF
 from numstab_core.files.sources.checkpoint import Checkpoint, Source
@@ -43,11 +44,18 @@ class _WrittenTensor(NamedTuple):
 
 
 def convert_model(
-    source: Source, folder: Path, destination: Path, by_pattern: FormatsByPattern, overflow: str, progress: Progress
+    source: Source,
+    folder: Path,
+    destination: Path,
+    by_pattern: FormatsByPattern,
+    overflow: str,
+    progress: Progress,
+    announce: Callable[[str], None],
 ) -> Conversion:
     """Write the model in `folder`, whose tensors `source` holds, and check that from_pretrained loads the result.
 
-    Raises NotLoadableError if it does not, and then nothing is written.
+    Raises NotLoadableError if it does not, and then nothing is written. `announce` is told, before the work, what vLLM
+    could not load.
     """
     in_subfolders = [shard for shard in only_checkpoint(source).shards if shard.path.parent != folder]
     components = [shard.path for shard in in_subfolders]
@@ -57,8 +65,10 @@ def convert_model(
     schemes = tuple(Scheme(format.name, format) for format in by_pattern.values() if isinstance(format, ScaledFormat))
     with isolated(CPU):
         layout = replace(_load_layout(folder, source.label), schemes=schemes)
+        for note in FolderFormats(layout, casts, named=by_pattern).vllm_notes:
+            announce(note)
         survey = survey_casts(casts, overflow, stage_progress(progress, 0, 0.25))
-        formats = FolderFormats(layout, survey)
+        formats = FolderFormats(layout, survey.casts.values(), named=by_pattern, with_nan=survey.with_nan)
         exporter = CompressedTensorsExporter(
             formats.layout, TorchModel(layout.model), other_tensors=formats.other_tensors, components=components
         )
@@ -73,8 +83,7 @@ def convert_model(
     names_by_note = survey.notes | _notes_on_tensors(checkpoint, survey, formats, written)
     names_by_note["Copied as they are"] = [path.relative_to(folder).as_posix() for path in components]
     notes = [*note_sentences(names_by_note | stayed_behind), *refitted_notes(formats.asked.items())]
-    for_vllm = [(layer, Scheme(format.name, format)) for layer, format in formats.asked.items()]
-    notes += vllm_notes(for_vllm, layout.unquantised_experts(formats.asked))
+    notes += formats.vllm_notes
     if formats.has_fp4:
         notes.append("fp4 loads only in bf16, so everything else is stored in bf16.")
     notes.append("from_pretrained loads it, with compressed-tensors.")
@@ -153,16 +162,19 @@ def _layers_as_stored_matrices(formats: FolderFormats) -> dict[str, _WrittenTens
 def _notes_on_tensors(
     checkpoint: Checkpoint, survey: CastSurvey, formats: FolderFormats, written: dict[str, _WrittenTensor]
 ) -> Notes:
-    """The tensors that were not written as asked, or that another runtime will refuse."""
+    """The tensors that were not written as asked."""
+    for_vllm = set(map(formats.canonical_name, formats.left_for_vllm))
     unquantised = [
         name
         for name, tensor in written.items()
-        if isinstance(survey.casts[name].format, ScaledFormat) and tensor.format in FORMATS
+        if isinstance(survey.casts[name].format, ScaledFormat)
+        and tensor.format in FORMATS
+        and formats.canonical_name(name) not in for_vllm
     ]
     tied = {formats.canonical_name(name) for name in formats.layout.model.all_tied_weights_keys}
     left_out = [name for name in checkpoint.tensors if name not in written and formats.canonical_name(name) not in tied]
     return {
         "Left unquantised, since transformers cannot load them in this format": unquantised,
+        LEFT_FOR_VLLM: formats.left_for_vllm,
         "Left out as not part of the model": left_out,
-        "vLLM needs one format for each of": formats.mixed_groups,
     }

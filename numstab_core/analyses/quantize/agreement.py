@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from numstab_core.analyses.quantize.quantisation import figures_text
-from numstab_core.analyses.quantize.quantizer import harm_of
+from numstab_core.analyses.quantize.scores import harm_of
 from numstab_core.base.errors import NumstabError
 from numstab_core.results.outcome import Outcome
+from numstab_core.results.output_error import error_text
 from numstab_core.results.skipped import Skipped
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Verdict
@@ -22,7 +22,7 @@ def check_agrees(written: Outcome, emulated: Outcome, runtime: str, own_harm: fl
     """
     standard_error = math.hypot(written.errors.get("kl", 0), emulated.errors.get("kl", 0))
     if not harm_of(written) <= _AGREES * harm_of(emulated) + 3 * standard_error + own_harm:
-        loaded, expected = (figures_text(main_figures(outcome, Thresholds())) for outcome in (written, emulated))
+        loaded, expected = (error_text(main_figures(outcome, Thresholds())) for outcome in (written, emulated))
         raise NumstabError(
             f"Nothing was written, since {runtime} computes something else with this model: it has {loaded}, where "
             f"the same formats should have {expected}."
@@ -37,7 +37,7 @@ def doubts_about_generating(written: Outcome, emulated: Outcome, thresholds: Thr
     is_safe = [OUTPUT.verdict(OutputCase(outcome, thresholds, "")) is Verdict.SAFE for outcome in (written, emulated)]
     if is_safe != [True, False]:
         return []
-    figures = figures_text(main_figures(emulated, thresholds))
+    figures = error_text(main_figures(emulated, thresholds), with_top1=True)
     reason = f"llama.cpp then always rounds activations too, which in torch gives {figures}"
     return [Skipped("Its error as it generates", reason, unread=1)]
 

@@ -14,7 +14,12 @@ from numstab_core.backends.torch.error_feedback import (
     rounded_with_feedback,
 )
 from numstab_core.backends.torch.fast_product import fast_product
-from numstab_core.backends.torch.interception.sampling import LayerSample, LayerSamples, VocabularySample
+from numstab_core.backends.torch.interception.sampling import (
+    LayerSample,
+    LayerSamples,
+    VocabularySample,
+    has_vocabulary,
+)
 from numstab_core.backends.torch.precision.operand_rounding import matrix_of, rounded_activations, store_rounded
 from numstab_core.engine.precision import LayerFormats, Operand
 from numstab_core.engine.quantised_layers import Layer
@@ -92,7 +97,7 @@ def round_with_feedback(layer: Layer, weight: Tensor, samples: LayerSamples, for
             grid = _grid(matrix, formats.weights, None)
             rounded = torch.from_numpy(grid.rounded(matrix.numpy()))
         else:
-            fewer = samples.of(layer.weight, index, _ENOUGH_TOKENS)
+            fewer = None if has_vocabulary(layer) else samples.of(layer.weight, index, _ENOUGH_TOKENS)
             outputs = output_moments(fewer) if isinstance(fewer, LayerSample) else None
             grid = _grid(matrix, formats.weights, inputs.energies)
             rounded = rounded_with_feedback(matrix, grid, inputs, outputs)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from numstab_core.analyses.quantize.quantize_options import Budget
-from numstab_core.analyses.quantize.quantizer import Quantizer, harm_of
-from numstab_core.analyses.quantize.scores import LayerScores
+from numstab_core.analyses.quantize.quantizer import Quantizer
+from numstab_core.analyses.quantize.scores import LayerScores, harm_of
 from numstab_core.base.progress import Progress, stage_progress
 from numstab_core.engine.precision import Precision
 from numstab_core.results.outcome import Outcome

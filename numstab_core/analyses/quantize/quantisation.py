@@ -7,10 +7,9 @@ from pathlib import Path
 from numstab_core.base.phrases import size_text
 from numstab_core.results.checks import Check
 from numstab_core.results.outcome import OutputFigures
+from numstab_core.results.output_error import error_of, error_text
 from numstab_core.results.showing import lines
 from numstab_core.results.showing.export import strict_json
-from numstab_core.results.vocabulary import Status
-from numstab_core.results.wording import sqnr_text
 
 _NEARLY_ALL = 0.99  # of the weights
 
@@ -37,7 +36,7 @@ class Quantisation:
     @property
     def harm(self) -> float:
         """The measured error, in the terms of `estimate`."""
-        return 10 ** (-self.held_out.sqnr_db / 10) if self.held_out.kl is None else self.held_out.kl
+        return error_of(self.held_out)
 
     def to_json(self) -> str:
         return strict_json(asdict(self))
@@ -54,15 +53,6 @@ class Quantisation:
 
     def __repr__(self) -> str:
         return self.text()
-
-
-def figures_text(score: OutputFigures) -> str:
-    """An output's figures, as the object of "it has"."""
-    if score.status != Status.SCORED:
-        return Status(score.status).summary
-    if score.kl is None or score.top1 is None:
-        return sqnr_text(score.sqnr_db)
-    return f"a KL of {score.kl:.3g}, and the same first choice {score.top1:.1%} of the time"
 
 
 def how_it_ran(runtime: str) -> str:
@@ -85,5 +75,5 @@ def size_sentence(result: Quantisation) -> str:
 
 def headline(result: Quantisation) -> str:
     missed = "" if result.met else " It misses its budget."
-    figures = f"On held-out inputs it has {figures_text(result.held_out)}, which is {result.verdict}."
+    figures = f"On held-out inputs it has {error_text(result.held_out, with_top1=True)}, which is {result.verdict}."
     return f"{size_sentence(result)} {figures}{missed}"

@@ -8,9 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from numstab_core.analyses.quantize.agreement import check_agrees, doubts_about_generating, further_doubts
+from numstab_core.analyses.quantize.agreement import check_agrees, further_doubts
 from numstab_core.analyses.quantize.measured_search import MeasuredMix, MeasuredSearch
-from numstab_core.analyses.quantize.model_card import write_card
 from numstab_core.analyses.quantize.quantisation import Quantisation
 from numstab_core.analyses.quantize.quantize_options import (
     Budget,
@@ -18,8 +17,8 @@ from numstab_core.analyses.quantize.quantize_options import (
     parse_budget,
     parse_quantize_settings,
 )
-from numstab_core.analyses.quantize.quantizer import Quantizer, harm_of
-from numstab_core.analyses.quantize.scores import LayerScores
+from numstab_core.analyses.quantize.quantizer import Quantizer
+from numstab_core.analyses.quantize.scores import LayerScores, harm_of
 from numstab_core.analyses.trace.calibration import patterns_in
 from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import CPU, RunOptions
@@ -30,9 +29,9 @@ from numstab_core.base.settings import with_changes
 from numstab_core.engine.evaluate import Evaluation
 from numstab_core.engine.judge import judge
 from numstab_core.engine.judgement import Judgement
-from numstab_core.exporters.compressed_tensors.writable_formats import check_libraries
 from numstab_core.exporters.exporter import evaluate_written
 from numstab_core.exporters.gguf import planning
+from numstab_core.exporters.libraries import check_libraries
 from numstab_core.files.sources.onnx_files import is_graph
 from numstab_core.files.writers import destination as output
 from numstab_core.files.writers.carrying import Notes
@@ -113,7 +112,7 @@ def open_for_quantizing(
     elif template:
         raise NumstabError("A template is for writing GGUF. End the destination's name in .gguf.")
     else:
-        check_libraries()
+        check_libraries(for_gguf=False)
     return open_model(source, inputs, outputs, QUANTIZE_RUN_OPTIONS, progress), path
 
 
@@ -140,7 +139,7 @@ def quantize_loaded(
     stay unquantised.
     """
     with output.draft_for(destination) as draft, _quantizer_for(model, settings, draft.parent, template) as quantizer:
-        written = draft / destination.name if settings.is_for_gguf else draft
+        written = quantizer.container.place_in(draft, destination.name)
         (scores or quantizer.sizes).check_reachable(settings.formats, budget)
         for note in quantizer.sizes.notes:
             announce(note)
@@ -159,9 +158,7 @@ def quantize_loaded(
             )
             if not budget.max_kl or harm_of(evaluation.outcome()) <= budget.max_kl or chosen.harm > aim * budget.max_kl:
                 break
-        unchecked = [*quantizer.container.unchecked(written)]
-        if settings.is_for_gguf:
-            unchecked += doubts_about_generating(evaluation.outcome(), chosen.outcome, thresholds)
+        unchecked = quantizer.container.unchecked(written, evaluation.outcome(), chosen.outcome, thresholds)
         judgement = judge(
             evaluation,
             thresholds,
@@ -169,8 +166,7 @@ def quantize_loaded(
             progress=stage_progress(progress, 0.95, 1, "Checking the range of its values"),
         )
         result = _result(written, destination, quantizer, scores, chosen, judgement, scores.in_bytes(budget))
-        if not settings.is_for_gguf:
-            write_card(draft, model.label, result, settings, budget, scores.dtype)
+        quantizer.container.add_card(written, result, budget)
     # The card gets published, so only the result names the files that stayed behind.
     return replace(result, notes=(*result.notes, *further_doubts(unchecked), *note_sentences(stayed_behind)))
 
@@ -179,10 +175,6 @@ def quantize_loaded(
 def _quantizer_for(
     model: LoadedModel, settings: QuantizeSettings, scratch_parent: Path, template: DataPath | None = None
 ) -> Iterator[Quantizer]:
-    if settings.is_for_gguf:
-        planning.check_libraries()
-    else:
-        check_libraries()
     with isolated(CPU), output.scratch_folder_in(scratch_parent) as scratch:
         yield Quantizer(model, settings, scratch, template)
 
@@ -236,11 +228,10 @@ def _result(
         met = chosen.mix.met or not budget.bits
 
     formats = {}
-    wide = scores.stored_dtype if quantizer.settings.is_for_gguf else scores.dtype
     layers = [layer for group in quantizer.groups.values() for layer in group]
     for layer in layers:
         quantised = chosen.precision.layers.get(layer.weight)
-        formats[layer.name] = quantised.weights.format if quantised and quantised.weights else wide
+        formats[layer.name] = quantised.weights.format if quantised and quantised.weights else quantizer.container.wide
     all_weights = quantizer.sizes.all_weights
     in_fewer_bits = [layer for layer in layers if layer.weight in chosen.precision.layers]
 

@@ -16,7 +16,7 @@ from numstab_core.analyses.quantize.containers.container import Container
 from numstab_core.analyses.quantize.layer_scoring import harms_of, round_with_feedback
 from numstab_core.analyses.quantize.own_text import own_text
 from numstab_core.analyses.quantize.quantize_options import QuantizeSettings
-from numstab_core.analyses.quantize.scores import LayerScores
+from numstab_core.analyses.quantize.scores import LayerScores, harm_of
 from numstab_core.analyses.trace.calibration import fused_ranges, run_calibration
 from numstab_core.backends.torch.interception.sampling import LayerSamples, ProductKeeper, sampled_bytes
 from numstab_core.backends.torch.memory import give_back_memory
@@ -32,6 +32,7 @@ from numstab_core.engine.executable import Outputs
 from numstab_core.engine.precision import IN_FP32, LayerFormats, Precision
 from numstab_core.engine.quantised_layers import Calibration, Layer, with_tied_names
 from numstab_core.engine.schemes import is_calibrated
+from numstab_core.exporters.libraries import check_libraries
 from numstab_core.models.inputs.prompt import DataPath
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.results.outcome import Outcome
@@ -220,6 +221,7 @@ class Quantizer:
 
 def _container_for(model: LoadedModel, settings: QuantizeSettings, template: DataPath | None) -> Container:
     """Each is imported only here, since it needs an extra of its own."""
+    check_libraries(for_gguf=settings.is_for_gguf)
     if settings.is_for_gguf:
         from numstab_core.analyses.quantize.containers.gguf_file import GgufContainer
 
@@ -227,8 +229,3 @@ def _container_for(model: LoadedModel, settings: QuantizeSettings, template: Dat
     from numstab_core.analyses.quantize.containers.folder import FolderContainer
 
     return FolderContainer(model, settings)
-
-
-def harm_of(outcome: Outcome) -> float:
-    """A measured error in the terms of the scores: the KL for logits, and else the harm."""
-    return (outcome.kl or 0.0) if outcome.scored and outcome.extent.are_logits else outcome.harm

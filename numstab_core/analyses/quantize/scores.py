@@ -9,6 +9,7 @@ import numpy as np
 from numstab_core.analyses.quantize.quantize_options import Budget, QuantizeSettings
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import size_text
+from numstab_core.results.outcome import Outcome
 from numstab_core.tensors.converting.format_patterns import KEEP
 from numstab_core.tensors.converting.mix_search import Mix, MixSearch
 from numstab_core.tensors.converting.tradeoffs import FormatCosts, frontier_of, with_rest
@@ -141,3 +142,8 @@ class LayerScores:
                 f"{size_text(self.fixed_bytes)} is not quantised, and has {self.bits_of(smallest.bytes):.2f} bits per "
                 "quantised weight."
             )
+
+
+def harm_of(outcome: Outcome) -> float:
+    """A measured error in the terms of the scores: the KL for logits, and else the harm."""
+    return (outcome.kl or 0.0) if outcome.scored and outcome.extent.are_logits else outcome.harm

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from numstab_core.analyses.quantize.quantize_options import QuantizeSettings
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted, listed
-from numstab_core.engine.quantised_layers import Layer, chosen_layers, refitted_notes
+from numstab_core.engine.quantised_layers import Layer, quantised_names, refitted_notes
 from numstab_core.exporters.compressed_tensors.checkpoint_layout import (
     ALL_LAYERS_GROUP,
     EXPERTS,
     CheckpointLayout,
-    loadable_format_for,
 )
-from numstab_core.exporters.compressed_tensors.vllm_limits import vllm_notes
+from numstab_core.exporters.compressed_tensors.vllm_limits import LEFT_FOR_VLLM, vllm_needs_unquantised, vllm_notes
+from numstab_core.files.writers.notes import note_sentences
 
 _NOTED_UNQUANTISED_SHARE = 0.01  # of the weights; less is not worth a note
 EXPERT_FORMATS_NOTE = "All experts must share one format: fp8_e4m3:channel, or int4 or int8 without :asym."
@@ -26,7 +26,12 @@ def writable_groups(
 
     Raises NumstabError if there is no such group. `label` names the model in that message.
     """
-    chosen = chosen_layers(layout.layers, settings.keep)
+    usually = {
+        layer.weight: layer.part.is_usually_quantised and not vllm_needs_unquantised(layer) for layer in layout.layers
+    }
+    chosen_weights = quantised_names(usually, settings.keep)
+    chosen = [layer for layer in layout.layers if layer.weight in chosen_weights]
+    left_for_vllm = [layer.name for layer in layout.layers if vllm_needs_unquantised(layer) and layer not in chosen]
     if layout.unpacks_as_it_loads and any(scheme.activations for scheme in layout.schemes):
         raise NumstabError(
             f"{ONE_FORMAT_NOTE} It would not round their activations, so give formats for weights alone."
@@ -37,18 +42,22 @@ def writable_groups(
     writable = {}
     partly_kept = []
     without_a_format = []
+    unpackable = []
     for name, layers in layout.groups(loadable).items():
         if not set(layers) <= set(chosen):
             if any(layer in chosen for layer in layers):
                 partly_kept.append(name)
-        elif any(loadable_format_for(layers, scheme.weights) for scheme in layout.schemes):
+        elif any(layout.loadable_format(layers, scheme) for scheme in layout.schemes):
             writable[name] = layers
+        elif all(layout.cannot_pack(layers, scheme) for scheme in layout.schemes):
+            unpackable += layers
         else:
             without_a_format.append(name)
 
     notes = [
         *_notes_on_unloadable_layers(layout, [layer for layer in chosen if layer not in layout.stored_matrices]),
-        *_notes_on_unwritable_groups(partly_kept, without_a_format),
+        *_notes_on_unwritable_groups(partly_kept, without_a_format, unpackable),
+        *note_sentences({LEFT_FOR_VLLM: left_for_vllm}),
     ]
     if not writable:
         refusal = [f"No layer of {label} can be written quantised.", *notes, "`trace` shows the harm."]
@@ -69,11 +78,18 @@ def _notes_on_unloadable_layers(layout: CheckpointLayout, layers: list[Layer]) -
         )
 
 
-def _notes_on_unwritable_groups(partly_kept: list[str], without_a_format: list[str]) -> Iterator[str]:
+def _notes_on_unwritable_groups(
+    partly_kept: list[str], without_a_format: list[str], unpackable: list[Layer]
+) -> Iterator[str]:
     if partly_kept:
         yield f"Runtimes need one format for all of {partly_kept[0]}, so keeping one part keeps them all."
     if EXPERTS in without_a_format:
         yield f"The experts stay unquantised. {EXPERT_FORMATS_NOTE}"
+    if unpackable:
+        yield (
+            f"transformers cannot load this model's tower in these formats, which leaves "
+            f"{counted(len(unpackable), 'layer')} unquantised, such as {unpackable[0].name}."
+        )
     indivisible = [name for name in without_a_format if name != EXPERTS]
     if indivisible:
         yield f"Layers that no format's block size divides stay unquantised, such as {indivisible[0]}."
@@ -95,7 +111,7 @@ def _notes_on_writable_groups(layout: CheckpointLayout, groups: dict[str, list[L
         (layer, scheme)
         for group in groups.values()
         for scheme in layout.schemes
-        if loadable_format_for(group, scheme.weights)
+        if layout.loadable_format(group, scheme)
         for layer in group
     ]
     yield from vllm_notes(for_vllm, layout.unquantised_experts(layers))

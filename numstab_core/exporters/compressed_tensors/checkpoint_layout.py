@@ -19,6 +19,7 @@ from numstab_core.engine.quantised_layers import Layer, LayerKind, fused_groups
 from numstab_core.engine.schemes import Scheme
 from numstab_core.exporters.compressed_tensors.writable_formats import needs_bf16
 from numstab_core.models.sources.loaded_model import StoredModel
+from numstab_core.models.sources.originals import outside_language_model
 from numstab_core.models.sources.stored_weights import as_stored
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.scaled.scale_rules import is_integer
@@ -28,6 +29,7 @@ from numstab_core.numerics.scaled.targets import ScaledFormat, Target, bytes_in,
 EXPERTS = "*.experts"  # transformers loads all of a model's stacked experts with one scheme
 ALL_LAYERS_GROUP = "all layers"  # of a model that is unpacked as it is loaded
 
+_SMALL_TOWERS = 0.5  # of the weights that are usually quantised
 _HEADER_BYTES = 100  # at most, for each tensor in a safetensors header, beside its name
 _MOST_TENSORS_PER_MATRIX = 5  # once it is packed: its values, its shape, and its scales and zero points
 _WORD_BITS = 32  # integers are packed into words of this size
@@ -59,11 +61,36 @@ class CheckpointLayout:
         """Whether transformers must unpack the weights while it loads them, for which all layers need one format.
 
         It otherwise unpacks them at the model's first call. But `generate` runs an encoder before that call, and some
-        classes read their layers' weights as they are built.
+        classes read their layers' weights as they are built. If only a small tower does, that stays unpacked instead.
         """
         if self.model.config.is_encoder_decoder and self.model.can_generate():
             return True
-        return any(map(_is_packed, self.schemes)) and not _can_be_built_packed(self.model)
+        if not (any(map(_is_packed, self.schemes)) and self._read_as_built):
+            return False
+        towers = outside_language_model(self.model)
+        is_small = self.unquantised_share(layer for layer in self.layers if layer.weight not in towers) < _SMALL_TOWERS
+        return not (is_small and self._read_as_built <= towers)
+
+    @cached_property
+    def _read_as_built(self) -> set[str]:
+        usual = {layer.weight for layer in self.layers if layer.part.is_usually_quantised}
+        return _weights_read_as_built(self.model) & usual
+
+    def cannot_pack(self, group: Iterable[Layer], scheme: Scheme) -> bool:
+        """Whether transformers would fail to build the model, since this scheme takes a weight away that it reads."""
+        is_left_packed = _is_packed(scheme) and not self.unpacks_as_it_loads
+        return is_left_packed and any(layer.weight in self._read_as_built for layer in group)
+
+    def loadable_format(self, group: list[Layer], scheme: Scheme) -> ScaledFormat | None:
+        """The weights' format with its blocks fitted to the group's rows, or None if the group could not load in it."""
+        columns = math.gcd(*(layer.matrices[2] for layer in group))
+        fitted = fitted_to_row(scheme.weights, columns)
+        assert isinstance(fitted, ScaledFormat)
+        if self.cannot_pack(group, scheme) or (needs_bf16(fitted) and columns % int(fitted.span)):
+            return None
+        if any(layer.part is LayerKind.EXPERTS for layer in group) and not _experts_load_in(fitted):
+            return None
+        return fitted
 
     @cached_property
     def layers(self) -> list[Layer]:
@@ -217,39 +244,33 @@ def _element_of(format: Target) -> Format:
     return format.element if isinstance(format, ScaledFormat) else format
 
 
-def _can_be_built_packed(model: Any) -> bool:
-    """Whether the model's class can initialise itself while its linear layers have no `weight`."""
+def _weights_read_as_built(model: Any) -> set[str]:
+    """The weights of linear layers that the model's class, or that of one of its parts, reads as it initialises itself.
+
+    An empty copy is initialised without any of them, and gets back each that it misses.
+    """
     with transformers_silenced(), torch.device("meta"):
         empty = type(model)(copy.deepcopy(model.config))
-    for layer in layers_of(empty):
-        module = empty.get_submodule(layer.weight.rpartition(".")[0])
-        if layer.part is LayerKind.LINEAR and isinstance(module, nn.Linear):
+    removed = {}
+    for name, module in empty.named_modules():
+        module._is_hf_initialized = False
+        if isinstance(module, nn.Linear):
+            removed[module] = f"{name}.weight", module.weight
             del module.weight
-    try:
-        for module in empty.modules():
-            if type(module) is not nn.Linear:
-                empty._init_weights(module)
-    except AttributeError:
-        return False
-    except Exception:  # the class's own code, which need not work on the meta device
-        return True
-    return True
+    read: set[str] = set()
+    while True:
+        try:
+            empty.initialize_weights()  # which skips the modules that it has done
+            return read
+        except Exception as error:  # the class's own code, which need not work on the meta device
+            if not (isinstance(error, AttributeError) and isinstance(error.obj, nn.Linear) and error.obj in removed):
+                return read
+            name, error.obj.weight = removed.pop(error.obj)
+            read.add(name)
 
 
 def _header_bytes(name: str) -> int:
     return _HEADER_BYTES + len(name)
-
-
-def loadable_format_for(group: list[Layer], format: Target) -> ScaledFormat | None:
-    """The format with its blocks fitted to the group's rows, or None if the group could not be loaded in it."""
-    columns = math.gcd(*(layer.matrices[2] for layer in group))
-    fitted = fitted_to_row(format, columns)
-    assert isinstance(fitted, ScaledFormat)
-    if needs_bf16(fitted) and columns % int(fitted.span):
-        return None
-    if any(layer.part is LayerKind.EXPERTS for layer in group) and not _experts_load_in(fitted):
-        return None
-    return fitted
 
 
 def _experts_load_in(format: ScaledFormat) -> bool:

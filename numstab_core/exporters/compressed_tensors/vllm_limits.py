@@ -10,9 +10,15 @@ from numstab_core.engine.schemes import Scheme, activations_name
 from numstab_core.numerics.scaled.scale_rules import is_integer
 from numstab_core.numerics.scaled.targets import ScaledFormat
 
+LEFT_FOR_VLLM = "Left unquantised, so that vLLM can load the folder"
 _CLASSIFIER_POOLER = "bert.pooler.dense"  # a plain torch layer in vLLM. Its embedding model has no pooler.
 # Unquantised experts must be stored as stacks, which vLLM knows by other names where the projections have these.
 _MIXTRAL_PROJECTIONS = (".w1", ".w2", ".w3")
+
+
+def vllm_needs_unquantised(layer: Layer) -> bool:
+    """Whether vLLM loads this layer in no scheme. It is quantised only if the user names it."""
+    return layer.name == _CLASSIFIER_POOLER
 
 
 def vllm_notes(choices: Iterable[tuple[Layer, Scheme]], unquantised_experts: Iterable[str]) -> list[str]:
@@ -31,8 +37,6 @@ def _notes_on(layer: Layer, scheme: Scheme) -> Iterator[str]:
     assert isinstance(weights, ScaledFormat)
     assert inputs is None or isinstance(inputs, ScaledFormat)
 
-    if layer.name == _CLASSIFIER_POOLER:
-        yield f"vLLM cannot load {layer.name} quantised. For vLLM, keep that layer as it is."
     if layer.part is LayerKind.EXPERTS:
         if not is_integer(weights.element):
             yield f"vLLM cannot load experts in {weights.name}. For vLLM, give them int4 or int8."

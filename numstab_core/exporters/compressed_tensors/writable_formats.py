@@ -1,12 +1,6 @@
 """Which formats compressed-tensors can hold. Nothing here loads torch."""
 
-from numstab_core.base.extras import check_versions
 from numstab_core.numerics.scaled.targets import GgmlFormat, ScaledFormat, Target
-
-
-def check_libraries() -> None:
-    """Raise NumstabError unless the libraries that write a quantised folder are installed and recent enough."""
-    check_versions("Writing a quantised model", "compressed-tensors", "torch", "transformers")
 
 
 def is_writable(format: Target) -> bool:

@@ -13,15 +13,14 @@ from numstab_core.engine.executable import Executable
 from numstab_core.engine.precision import IN_FP32, Precision
 from numstab_core.exporters.gguf.gguf_layout import GgufLayout
 from numstab_core.exporters.gguf.gguf_writer import write_gguf
-from numstab_core.files.llama_cpp.tensor_names import ROPE_FACTORS
 from numstab_core.files.readers.gguf_model import read_metadata
 from numstab_core.files.sources.checkpoint import open_source
 from numstab_core.files.tensor import ReadOptions
 from numstab_core.files.writers.carrying import Notes
-from numstab_core.models.sources.gguf.gguf_comparison import compare_gguf
+from numstab_core.models.sources.gguf.gguf_comparison import compare_prompts
 from numstab_core.models.sources.gguf.gguf_model import model_of_gguf, rope_factors_in
-from numstab_core.models.sources.gguf.settings import CONTEXT, run_by
-from numstab_core.models.sources.gguf.text_differences import PLAIN_TEXTS, token_difference
+from numstab_core.models.sources.gguf.settings import run_by
+from numstab_core.models.sources.gguf.text_differences import PLAIN_TEXTS, token_difference, vocabulary_texts
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.results.skipped import Skipped
 
@@ -58,21 +57,20 @@ class GgufExporter:
         return TorchModel(decoded.model, _LABEL).under(replace(IN_FP32, layers=decoded.inputs))
 
     def unchecked(self, destination: Path) -> list[Skipped]:
-        """Check the written file's tokenizer, and list what its run cannot vouch for.
+        """Check what `layout_for` has not, and list what the written file's run cannot vouch for.
 
         Raises NumstabError if llama.cpp splits plain text into other tokens than the original does.
         """
-        layout = self.layout
-        runtime = LlamaCppModel(self.library, destination, _LABEL) if self.library else None
+        tokenizer = self.original.task.processors.published_tokenizer
         unchecked = []
-        if runtime:
-            how = token_difference(self.original.task.processors.published_tokenizer, runtime.tokenise, PLAIN_TEXTS)
+        if self.library:
+            runtime = LlamaCppModel(self.library, destination, _LABEL)
+            how = token_difference(tokenizer, runtime.tokenise, PLAIN_TEXTS)
             if how:
                 raise NumstabError(f"Nothing was written, since llama.cpp's tokenizer is not the original's: {how}.")
+            prompts = compare_prompts(self.layout.metadata, tokenizer, runtime, vocabulary_texts(tokenizer))
         else:
             unchecked.append(Skipped("Its run in llama.cpp", f"llama.cpp was not found. {HOW_TO_GET_IT}", unread=1))
-        as_run = run_by(layout.metadata, layout.constants.get(ROPE_FACTORS), layout.model.config)
-        comparison = compare_gguf(layout.metadata, as_run, self.original, runtime)
-        differences = (difference for difference in comparison.differences if difference.part != CONTEXT)
-        unchecked += [Skipped(f"The effect of its {other.part}", other.how, unread=1) for other in differences]
-        return [*unchecked, *comparison.unread]
+            prompts = compare_prompts(self.layout.metadata, tokenizer, runtime=None, more_texts=())
+        unchecked += [Skipped(f"The effect of its {other.part}", other.how, unread=1) for other in prompts.differences]
+        return [*unchecked, *prompts.unread]

@@ -8,11 +8,11 @@ import numpy as np
 from numstab_core.backends.llama_cpp.library import find_library
 from numstab_core.backends.torch.precision.hugging_face import is_pretrained
 from numstab_core.base.errors import NumstabError
-from numstab_core.base.extras import check_versions, import_extra
 from numstab_core.base.phrases import first_of
 from numstab_core.base.progress import Progress
 from numstab_core.exporters.gguf.gguf_layout import GgufLayout
 from numstab_core.exporters.gguf.template import Template, read_template
+from numstab_core.exporters.libraries import check_libraries
 from numstab_core.files.llama_cpp.architectures import ARCHITECTURES, architecture_for
 from numstab_core.files.llama_cpp.tensor_names import ROPE_FACTORS, Place, TensorNames
 from numstab_core.files.readers.gguf_model import GgufMetadata
@@ -31,15 +31,9 @@ _GIVE_A_TEMPLATE = "Give any GGUF of the same model as its template, with --temp
 _QUANTIZATION_VERSION = 2  # of llama.cpp's formats
 
 
-def check_libraries() -> None:
-    """Raise NumstabError unless the libraries that write a GGUF file are installed and recent enough."""
-    import_extra("gguf", "gguf", "Writing GGUF")
-    check_versions("Writing GGUF", "transformers")
-
-
 def check_before_loading(source: ModelSource, template: DataPath | None, progress: Progress) -> None:
     """Raise NumstabError for what can be refused without fetching the model's weights."""
-    check_libraries()
+    check_libraries(for_gguf=True)
     find_library()
     config = None if template else config_of(source, progress)
     if config is not None:

@@ -10,6 +10,7 @@ import transformers
 from safetensors.torch import load_file
 
 import numstab_core as ns
+from tests.analyses.quantize import families
 from tests.analyses.quantize.library import kl, token_batches
 from tests.models import tiny
 
@@ -102,3 +103,28 @@ def test_experts_that_would_stay_wide_are_refused_with_the_formats_that_they_tak
     with pytest.raises(ns.NumstabError, match="without :asym"):
         ns.convert(tmp_path / "model", tmp_path / "out", "int4:group32:asym")
     assert "Left out" not in " ".join(ns.convert(tmp_path / "model", tmp_path / "some", {"*attn*": "W4A16"}).notes)
+
+
+@pytest.mark.parametrize(
+    ("format", "vision_layers", "is_tower_quantised"),
+    [("int4:group64", 1, False), ("int8:channel", 1, False), ("fp8_e4m3:channel", 1, True), ("int4:group64", 4, True)],
+)
+def test_a_model_whose_tower_reads_its_weights_as_it_is_built_loads(
+    tmp_path, format, vision_layers, is_tower_quantised
+):
+    kind = transformers.Gemma3ForConditionalGeneration
+    vision = families.SIGLIP | {"num_hidden_layers": vision_layers}
+    settings = families.FAMILIES["gemma3"][1] | {"vision_config": vision, "image_token_index": 4}
+    model = tiny.saved(tmp_path / "model", kind, **settings)
+    done = ns.convert(tmp_path / "model", tmp_path / "out", format)
+
+    parts = {"language_model", "vision_tower"} if is_tower_quantised else {"language_model"}
+    assert {name.split(".")[0] for name, written in done.formats.items() if written == format} == parts
+    rounded = {
+        f"{name}.weight": format
+        for name, layer in model.named_modules()
+        if type(layer) is torch.nn.Linear and parts & set(name.split("."))
+    }
+    tokens = torch.cat([torch.full((1, 4), 4), BATCHES[0]["input_ids"]], 1)  # four of them stand for the picture
+    batch = {"input_ids": tokens, "pixel_values": torch.randn(1, 3, 16, 16, generator=torch.manual_seed(0))}
+    assert kl(by_hand(model, rounded), kind.from_pretrained(tmp_path / "out"), [batch]) < 1e-9

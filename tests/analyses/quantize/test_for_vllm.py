@@ -4,6 +4,7 @@ import json
 
 import pytest
 from compressed_tensors.utils.match import match_name
+from safetensors.torch import load_file
 
 import numstab_core as ns
 from numstab_core.engine.precision import WeightLayout
@@ -13,6 +14,7 @@ from numstab_core.exporters.compressed_tensors.module_patterns import module_pat
 from numstab_core.exporters.compressed_tensors.vllm_limits import vllm_notes
 from tests.analyses.quantize import families
 from tests.analyses.quantize.library import token_batches
+from tests.cli.driving import numstab
 
 INT4, INT8 = "int4:group64", "int8:channel"
 LINEAR = Layer("model.layers.0.mlp.down_proj.weight", "Linear", LayerKind.LINEAR, WeightLayout.ROWS, (128, 256))
@@ -121,7 +123,7 @@ def test_a_scheme_that_vllm_lacks_gets_one_note(weights, activations, words):
 @pytest.mark.parametrize(
     ("family", "pattern", "format", "words"),
     [
-        ("bert_classifier", "*.dense.weight", INT4, "vLLM cannot load bert.pooler.dense quantised"),
+        ("llama", "*_proj.*", "int4:tensor", "vLLM has no scheme for int4:tensor weights"),
         ("mixtral", "*.experts.*", "fp8_e4m3:channel", "vLLM cannot load experts in fp8_e4m3:channel"),
         ("mixtral", "*.self_attn.*", "nvfp4", "vLLM cannot load this model with its experts unquantised"),
     ],
@@ -130,6 +132,31 @@ def test_quantize_and_convert_both_say_what_vllm_cannot_load(tmp_path, family, p
     families.saved(family, tmp_path / "model")
     inputs = token_batches(2, length=8)
     quantised = ns.quantize(tmp_path / "model", tmp_path / "out", format, rounding="nearest", inputs=inputs)
-    converted = ns.convert(tmp_path / "model", tmp_path / "converted", {pattern: format})
-    assert words in " ".join(quantised.notes)
-    assert words in " ".join(converted.notes)
+    announced = []
+    converted = ns.convert(tmp_path / "model", tmp_path / "converted", {pattern: format}, announce=announced.append)
+    for notes in (quantised.notes, converted.notes, announced):
+        assert words in " ".join(notes)
+
+
+def test_the_convert_command_says_so_even_if_it_then_writes_nothing(tmp_path):
+    model = families.saved("llama", tmp_path / "model")
+    model.model.norm.weight.data[0] = 1e6  # which the first pass over the weights refuses
+    model.save_pretrained(tmp_path / "model")
+    done = numstab("convert", tmp_path / "model", tmp_path / "out", "--format", "fp16", "--set", "*_proj.*=int4:tensor")
+    assert "vLLM has no scheme for int4:tensor" in done.stderr
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+def test_a_classifiers_pooler_stays_unquantised_unless_it_is_named(tmp_path, is_named):
+    families.saved("bert_classifier", tmp_path / "model")
+    formats = {"bert.pooler.dense.weight": INT4, "*": INT4} if is_named else INT4
+    options = {"rounding": "nearest", "inputs": token_batches(2, length=8), "keep": "!pooler" if is_named else ()}
+    results = {
+        "converted": ns.convert(tmp_path / "model", tmp_path / "converted", formats),
+        "quantised": ns.quantize(tmp_path / "model", tmp_path / "quantised", INT4, **options),
+    }
+    for folder, result in results.items():
+        stored = load_file(tmp_path / folder / "model.safetensors")
+        assert ("bert.pooler.dense.weight_packed" in stored) == is_named
+        assert ("so that vLLM can load the folder: bert.pooler.dense" in " ".join(result.notes)) != is_named

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from numstab_core.analyses.quantize.quantize_options import QuantizeSettings
+from numstab_core.analyses.quantize.model_card import write_card
+from numstab_core.analyses.quantize.quantisation import Quantisation
+from numstab_core.analyses.quantize.quantize_options import Budget, QuantizeSettings
 from numstab_core.analyses.quantize.scores import LayerGroup, LayerScores
 from numstab_core.analyses.quantize.writable_groups import writable_groups
 from numstab_core.engine.precision import IN_FP32, LayerFormats, expand_recipe
@@ -12,7 +14,6 @@ from numstab_core.engine.quantised_layers import Calibration, Layer, LayerKind, 
 from numstab_core.engine.schemes import is_calibrated
 from numstab_core.exporters.compressed_tensors.checkpoint_layout import (
     CheckpointLayout,
-    loadable_format_for,
     packed_bytes,
 )
 from numstab_core.exporters.compressed_tensors.folder_exporter import CompressedTensorsExporter
@@ -20,7 +21,9 @@ from numstab_core.exporters.compressed_tensors.folder_writer import weight_bytes
 from numstab_core.models.sources.loaded_model import LoadedModel, StoredModel
 from numstab_core.models.sources.stored_weights import main_format
 from numstab_core.numerics.formats import FORMATS, FP32
+from numstab_core.results.outcome import Outcome
 from numstab_core.results.skipped import Skipped
+from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Recipe
 from numstab_core.tensors.converting.format_patterns import KEEP
 
@@ -36,10 +39,12 @@ class FolderContainer:
     def __init__(self, model: LoadedModel, settings: QuantizeSettings) -> None:
         origin = model.origin or StoredModel(None, main_format(model.module.parameters()))
         dtype = _BF16 if settings.needs_bf16 else origin.dtype
+        self._label = model.label
         self._settings = settings
         self._layout = CheckpointLayout(model.module, origin, dtype, tuple(settings.schemes.values()))
         self._scale_type = _BF16 if dtype is FP32 else dtype
         self.groups, self._notes = writable_groups(self._layout, settings, model.label)
+        self.wide = dtype.name
         self.ties: Mapping[str, str] = {}
         self.arithmetic = IN_FP32 if dtype is FP32 else expand_recipe(Recipe.LOAD, dtype.name)
         self.exporter = CompressedTensorsExporter(self._layout, model.torch_model)
@@ -61,14 +66,14 @@ class FolderContainer:
         weights = {layer: self._layout.model.get_parameter(layer.weight) for layer in layers}
         sizes = {KEEP: sum(layer.size * self._layout.type_of(weight).itemsize for layer, weight in weights.items())}
         for name, scheme in self._settings.schemes.items():
-            format = loadable_format_for(layers, scheme.weights)
+            format = self._layout.loadable_format(layers, scheme)
             if format:
                 sizes[name] = sum(packed_bytes(layer, format, self._scale_type) for layer in layers)
         return LayerGroup(weights=sum(layer.size for layer in layers), sizes=sizes, harms={})
 
     def formats_of(self, group: str, layer: Layer, scheme: str, calibration: Calibration) -> LayerFormats:
         wanted = self._settings.schemes[scheme]
-        weights = loadable_format_for(self.groups[group], wanted.weights)
+        weights = self._layout.loadable_format(self.groups[group], wanted)
         assert weights
         activations = wanted.activations
         lacks_a_scale = is_calibrated(activations) and layer.weight not in calibration.inputs
@@ -78,8 +83,14 @@ class FolderContainer:
             layer, replace(wanted, weights=weights, activations=activations), calibration, self._scale_type
         )
 
+    def place_in(self, draft: Path, name: str) -> Path:
+        return draft
+
     def bytes_written(self, written: Path) -> int:
         return weight_bytes(written)
 
-    def unchecked(self, written: Path) -> list[Skipped]:
+    def unchecked(self, written: Path, measured: Outcome, emulated: Outcome, thresholds: Thresholds) -> list[Skipped]:
         return []
+
+    def add_card(self, written: Path, result: Quantisation, budget: Budget) -> None:
+        write_card(written, self._label, result, self._settings, budget, self.wide)

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from itertools import starmap
 from pathlib import Path
 
-from numstab_core.analyses.quantize.quantize_options import QuantizeSettings
+from numstab_core.analyses.quantize.agreement import doubts_about_generating
+from numstab_core.analyses.quantize.quantisation import Quantisation
+from numstab_core.analyses.quantize.quantize_options import Budget, QuantizeSettings
 from numstab_core.analyses.quantize.scores import LayerGroup, LayerScores
 from numstab_core.base.errors import NumstabError
 from numstab_core.engine.precision import IN_FP32, LayerFormats
@@ -16,7 +18,9 @@ from numstab_core.exporters.gguf.planning import layout_for
 from numstab_core.models.inputs.prompt import DataPath
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.numerics.formats import FP32
+from numstab_core.results.outcome import Outcome
 from numstab_core.results.skipped import Skipped
+from numstab_core.results.verdicts import Thresholds
 from numstab_core.tensors.converting.format_patterns import KEEP
 
 
@@ -39,6 +43,7 @@ class GgufContainer:
         }
         if not self.groups:
             raise NumstabError(f"No layer of {model.label} is left to quantise. llama.cpp needs rows that 32 divides.")
+        self.wide = layout.wide.name
         self.ties: Mapping[str, str] = layout.ties
         self.arithmetic = IN_FP32
         self.exporter = GgufExporter(layout, model)
@@ -81,8 +86,14 @@ class GgufContainer:
     def formats_of(self, group: str, layer: Layer, scheme: str, calibration: Calibration) -> LayerFormats:
         return self._layout.formats_of(layer, layer.format_in(self._settings.schemes[scheme].weights))
 
+    def place_in(self, draft: Path, name: str) -> Path:
+        return draft / name
+
     def bytes_written(self, written: Path) -> int:
         return written.stat().st_size
 
-    def unchecked(self, written: Path) -> list[Skipped]:
-        return self.exporter.unchecked(written)
+    def unchecked(self, written: Path, measured: Outcome, emulated: Outcome, thresholds: Thresholds) -> list[Skipped]:
+        return [*self.exporter.unchecked(written), *doubts_about_generating(measured, emulated, thresholds)]
+
+    def add_card(self, written: Path, result: Quantisation, budget: Budget) -> None:
+        """A GGUF file has no place for one."""

@@ -1,6 +1,6 @@
 """Compares all that a GGUF file holds beside its weights with its original's: settings, tokenizer and chat template."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -37,29 +37,31 @@ def compare_gguf(
 ) -> GgufComparison:
     """Without the `runtime`, numstab stands in for llama.cpp, so what it does not know stays unread."""
     differences = list(_setting_differences(as_run))
-    unread = {}
+    unread = []
     if as_run.unknown and not runtime:
-        unread["The file's metadata"] = f"{as_run.unknown}. {_USE_THE_RUNTIME}"
+        unread.append(Skipped("The file's metadata", f"{as_run.unknown}. {_USE_THE_RUNTIME}", unread=1))
     tokenizer = original.task.processors.published_tokenizer
     if tokenizer is None:
-        unread["The file's tokenizer"] = "the original has none to compare it with"
-    else:
-        ends = end_tokens(tokenizer, getattr(original.module, "generation_config", None))
-        with reading_file("The file's vocabulary"):
-            found = _text_differences(metadata, tokenizer, ends, runtime, unread)
-        differences += [OtherPart(part, how, was_run=False) for part, how in found.items() if how]
-    return GgufComparison(tuple(differences), tuple(Skipped(name, why, unread=1) for name, why in unread.items()))
+        unread.append(Skipped("The file's tokenizer", "the original has none to compare it with", unread=1))
+        return GgufComparison(tuple(differences), tuple(unread))
+    ends = end_tokens(tokenizer, getattr(original.module, "generation_config", None))
+    with reading_file("The file's vocabulary"):
+        stored = dict(stored_differences(metadata, tokenizer, ends))
+        differences += [OtherPart(part, how, was_run=False) for part, how in stored.items()]
+        if "vocabulary" not in stored:
+            prompts = compare_prompts(metadata, tokenizer, runtime, plain_texts(tokenizer))
+            differences += prompts.differences
+            unread += prompts.unread
+    return GgufComparison(tuple(differences), tuple(unread))
 
 
-def _text_differences(
-    metadata: GgufMetadata, tokenizer: Any, ends: list[int], runtime: LlamaCppModel | None, unread: dict[str, str]
-) -> dict[str, str]:
-    """A clause for each part, which is empty if it is the original's. What cannot be checked is added to `unread`."""
-    found = dict(stored_differences(metadata, tokenizer, ends))
-    if "vocabulary" in found:
-        return found
+def compare_prompts(
+    metadata: GgufMetadata, tokenizer: Any, runtime: LlamaCppModel | None, more_texts: Sequence[str]
+) -> GgufComparison:
+    """Compare how a file lays conversations out, and how it tokenises those, added tokens and `more_texts`."""
+    found, unread = {}, {}
     chats = ChatComparison(metadata, tokenizer)
-    texts = [*plain_texts(tokenizer), *texts_with_added_tokens(tokenizer), *chats.prompts()]
+    texts = [*more_texts, *texts_with_added_tokens(tokenizer), *chats.prompts()]
     if runtime:
         found["tokenizer"] = token_difference(tokenizer, runtime.tokenise, texts)
     else:
@@ -73,7 +75,10 @@ def _text_differences(
             found["chat template in llama.cpp"] = chats.in_llama_cpp(runtime)
         except NumstabError as error:
             unread["The file's chat template in llama.cpp"] = str(error)
-    return found
+    return GgufComparison(
+        differences=tuple(OtherPart(part, how, was_run=False) for part, how in found.items() if how),
+        unread=tuple(Skipped(name, why, unread=1) for name, why in unread.items()),
+    )
 
 
 def _setting_differences(as_run: SettingsAsRun) -> Iterator[OtherPart]:

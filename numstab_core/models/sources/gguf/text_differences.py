@@ -32,13 +32,17 @@ _MOST_WORDS, _WORDS_IN_A_TEXT = 32_000, 16  # of the vocabulary's own, which are
 
 
 def plain_texts(tokenizer: Any) -> list[str]:
-    """Texts without special tokens that a faithful file splits as the original does, and its vocabulary's words."""
+    """Texts without special tokens, which a faithful file splits as the original does."""
+    return [*PLAIN_TEXTS, *vocabulary_texts(tokenizer)]
+
+
+def vocabulary_texts(tokenizer: Any) -> list[str]:
+    """Texts that list the vocabulary's own words."""
     added = tokenizer.get_added_vocab()
     spellings = (token.lstrip(f"Ġ{SPACE}") for token in tokenizer.get_vocab() if token not in added)
     words = sorted({word for word in spellings if word.isascii() and word.isalpha()})
     words = words[:: len(words) // _MOST_WORDS + 1]
-    lists = (" ".join(words[start : start + _WORDS_IN_A_TEXT]) for start in range(0, len(words), _WORDS_IN_A_TEXT))
-    return [*PLAIN_TEXTS, *lists]
+    return [" ".join(words[start : start + _WORDS_IN_A_TEXT]) for start in range(0, len(words), _WORDS_IN_A_TEXT)]
 
 
 def texts_with_added_tokens(tokenizer: Any) -> list[str]:
@@ -51,6 +55,8 @@ def texts_with_added_tokens(tokenizer: Any) -> list[str]:
 
 def token_difference(tokenizer: Any, tokenise: Tokenise, texts: Sequence[str]) -> str:
     """A clause on the texts that the file splits into other tokens than the original does. Empty if there are none."""
+    if not texts:
+        return ""
     expected = tokenizer(list(texts), add_special_tokens=False)["input_ids"]
     differing = [pair for pair in zip(expected, tokenise(texts), strict=True) if pair[0] != pair[1]]
     if not differing:
