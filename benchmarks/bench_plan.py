@@ -9,7 +9,7 @@ import transformers
 from support.timing import print_table
 
 import numstab_core as ns
-from numstab_core.analyses.plan.fix_kinds import keep_in_fp32_fix
+from numstab_core.analyses.plan.fix_kinds import cast_fix, keep_in_fp32_fix
 from numstab_core.backends.torch.precision.python_code import compile_fix, python_code
 from numstab_core.models.inputs.built_in_texts import SOURCES_AND_TARGETS, TEXTS
 from numstab_core.numerics.formats import FORMATS
@@ -28,7 +28,7 @@ UNSEEN = (
 
 def keeping(model, format, names):
     """These modules in fp32, with their results cast back, as people do by hand."""
-    code = python_code(keep_in_fp32_fix(format, dict(model.named_modules()), names, names, ()))
+    code = python_code(keep_in_fp32_fix(cast_fix(format), dict(model.named_modules()), names, names, ()))
     return compile_fix(code)(copy.deepcopy(model))
 
 

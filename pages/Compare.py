@@ -16,7 +16,7 @@ from numstab_core.ui.forms import compare_form, form
 from numstab_core.ui.markdown import plain
 from numstab_core.ui.state import address
 from numstab_core.ui.state.server import this_tab
-from numstab_core.ui.views import findings, headings, ranking, widgets
+from numstab_core.ui.views import diffusion, findings, headings, ranking, widgets
 
 view = shell.begin("Compare")
 view = view if view and view.run.kind == RunKind.COMPARE else None
@@ -38,6 +38,7 @@ else:
     headings.run_heading(view, request)
 for remark in presentation(run).remarks(run):
     st.text(remark)
+diffusion.pictures(run, "Candidate")
 
 if len(run.table):  # an export and its torch model are compared at their outputs alone
     with st.container(horizontal=True, vertical_alignment="bottom"):

@@ -10,7 +10,7 @@ from numstab_core.service.viewing import rows_of
 from numstab_core.ui import shell
 from numstab_core.ui.forms import fix_form, form, model_run_form, scheme_form
 from numstab_core.ui.markdown import plain
-from numstab_core.ui.views import findings, overview, trace_inputs, trace_ops, widgets
+from numstab_core.ui.views import diffusion, findings, overview, trace_inputs, trace_ops, widgets
 
 view = shell.begin("Model run")
 view = view if view and view.run.kind == RunKind.TRACE else None
@@ -29,6 +29,7 @@ run = view.run
 rows = rows_of(view)
 takes_schemes = isinstance(view.answer.request, TraceRequest) and not view.answer.is_graph
 overview.advice(view, recommend(rows, run), request)
+diffusion.pictures(run, view.variant if len(rows) > 1 else rows[0].name)
 overview.chart(view, rows, view.variant, key="variant")
 if takes_schemes:
     scheme_form.offer_usual(view.answer)
@@ -42,6 +43,9 @@ findings.checks_of(run)
 trace_inputs.summary(run)
 findings.findings(run)
 
+if diffusion.details_of(run).steps:
+    st.subheader("Denoising steps", anchor=False)
+    diffusion.steps(run)
 if len(run.table):  # else it raised in its first op
     trace_ops.where_it_loses(run)
 trace_inputs.inputs_and_tokens(run)

@@ -7,10 +7,14 @@ from numstab_core.results.showing.shown_measures import with_peak_change
 from numstab_core.results.showing.summaries import worst_rows
 from numstab_core.results.table import has_steps
 from numstab_core.ui import shell
-from numstab_core.ui.views import selection, sentences, widgets
+from numstab_core.ui.views import diffusion, selection, sentences, widgets
 
 view = shell.require("Timeline", "See where along the model, or along training, precision is lost.")
 run = view.run
+if diffusion.details_of(run).steps:
+    diffusion.steps(run)
+    st.subheader("Along the layers", anchor=False)
+
 opening_sentence = st.container()
 
 with st.container(horizontal=True):

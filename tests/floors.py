@@ -6,7 +6,7 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-RECENT_EXTRAS = ("peft", "quantize")
+RECENT_EXTRAS = ("diffusers", "peft", "quantize")
 TOOLS = ("gfloat", "hypothesis", "omegaconf", "playwright", "polygraphy", "pytest")  # as requirements-dev.txt pins them
 # What else the tests import, in releases that accept the floors.
 OF_THAT_TIME = """accelerate==1.10.1 bitsandbytes==0.48.2 compressed-tensors==0.12.2 flax==0.10.6 jax==0.6.2

@@ -11,6 +11,7 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
+from numstab_core.charts import diffusion_charts
 from numstab_core.charts.model_map import map_caption, model_map
 from numstab_core.charts.parts.style import NEUTRAL, VERDICT_COLOURS, has_points_to_compare
 from numstab_core.charts.tensors import positions
@@ -168,6 +169,16 @@ def _position_charts(run: Run) -> Iterator[_ReportChart]:
         yield _ReportChart("Error by position", positions.CAPTION, figure)
 
 
+def _diffusion_charts(run: Run) -> Iterator[_ReportChart]:
+    details = TraceDetails.of(run).diffusion
+    if details and details.pictures:
+        figure = diffusion_charts.pictures_chart(details.pictures, next(iter(run.verdicts)))
+        yield _ReportChart("Pictures", details.pictures.label, figure)
+    if details and details.steps:
+        figure = diffusion_charts.steps_chart(details.steps, run.thresholds)
+        yield _ReportChart("Denoising steps", diffusion_charts.STEPS_CAPTION, figure)
+
+
 def _peak_charts(run: Run) -> Iterator[_ReportChart]:
     narrow_ops = run.table.query("role == 'activation' and dtype == format")
     if len(narrow_ops):
@@ -185,6 +196,7 @@ _EXTRA_CHARTS = {
     ExtraChart.CURVES: _curve_charts,
     ExtraChart.RANGES: _range_charts,
     ExtraChart.POSITIONS: _position_charts,
+    ExtraChart.DIFFUSION: _diffusion_charts,
     ExtraChart.PEAKS: _peak_charts,
     ExtraChart.SHARES: _share_charts,
 }

@@ -101,6 +101,7 @@ class Precision:
     caches: dict[str, tuple[Operand, Operand]] = field(default_factory=dict)  # keys and values, by attention module
     scheme: str | None = None  # its name, if `layers` and `caches` are what is on trial
     graph: GraphEdits | None = None  # in place of `modules`, in a fix for ONNX
+    for_diffusers: bool = False  # a fix whose code takes a pipeline too, and turns `force_upcast` off
 
     def __post_init__(self) -> None:
         Recipe.store(self, "recipe")

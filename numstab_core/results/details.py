@@ -102,6 +102,32 @@ class SamplerGap(Record, frozen=True):
     modules: dict[str, float]  # in which the two runs part, with their shares
 
 
+class PicturePair(Record, frozen=True):
+    """What the two sides make of the same input, each as a PNG in base64. NaN is black, as pipelines show it."""
+
+    label: str  # the input's name or prompt
+    reference: str
+    candidate: str
+    not_finite: float = 0.0  # the share of the candidate's values
+
+
+class DenoisingStep(Record, frozen=True):
+    """The error of one call to a denoiser, on the reference's latents."""
+
+    component: str  # empty if the model is the denoiser itself
+    picture: int  # from 1
+    timestep: float
+    sqnr_db: float  # NaN if the call fails
+
+
+class DiffusionDetails(Record, frozen=True):
+    """What a trace or a diff adds for a model of diffusers."""
+
+    pictures: PicturePair | None = None
+    steps: list[DenoisingStep] = []
+    force_upcast: bool = False  # whether a VAE's config has it. It was turned off for the run.
+
+
 class CompareDetails(Details, frozen=True):
     """The details of a comparison of two checkpoints, or of two models that were run."""
 
@@ -117,6 +143,7 @@ class CompareDetails(Details, frozen=True):
     sampler_gap: SamplerGap | None = None  # for `itself="cached"` in 16 bits
     candidate_bytes: int | None = None  # of its files of weights, if it came from files
     floor: Floor | None = None  # if it was one of several candidates
+    diffusion: DiffusionDetails | None = None
 
 
 class ScanDetails(Details, frozen=True):
@@ -246,6 +273,7 @@ class TraceDetails(Details, frozen=True):
     checks: list[Check] = []
     size: ModelSize | None = None
     neighbourhood: Neighbourhood | None = None
+    diffusion: DiffusionDetails | None = None
 
 
 class TrackerDetails(Details, frozen=True):

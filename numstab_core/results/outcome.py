@@ -15,6 +15,9 @@ REFERENCE_PERPLEXITY = "reference_perplexity"
 CHANGED_INTEGERS = "changed_whole_numbers"  # the share that changed, of outputs such as labels and indices
 CHANGED_DECISIONS = "changed_decisions"  # the share that flip, of logits that may each go through a sigmoid
 WORST_ERROR = "worst_error"  # of any slice, as a share of its spread
+LOWEST_PSNR = "lowest_psnr_db"  # of any picture
+LOWEST_REGION_PSNR = "lowest_region_psnr_db"  # of any picture's worst region
+DRIFT = "drift"  # between two pictures that were sampled from the same noise, as a share of their range
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from numstab_core.base.phrases import counted
 from numstab_core.numerics.intervals import wilson_interval
-from numstab_core.results.outcome import CHANGED_DECISIONS, CHANGED_INTEGERS, Metric
+from numstab_core.results.outcome import CHANGED_DECISIONS, CHANGED_INTEGERS, DRIFT, Metric
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Severity
 
@@ -64,6 +64,13 @@ LIMITS = {
         basis="The two nearest are often as good as equal, so more may change than of labels.",
     ),
     "rank_agreement": _of_answers("{:.1%} of the pairs of scores are not reversed.", ideal=1),
+    DRIFT: Limit(
+        "Sampled from the same noise, the picture differs by {:.1%} of its range.",
+        risky=0.1,
+        unsafe=0.25,
+        basis="A PSNR of 20 and 12 dB. Sampling magnifies any rounding into other details, which is harmless. By 20 dB "
+        "the composition changes, and by 12 dB the pictures are unrelated.",
+    ),
     NEW_TIES: Limit(
         "{:.1%} of the pairs of scores that differed are now equal, so their order is lost.",
         risky=0.03,

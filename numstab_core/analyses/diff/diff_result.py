@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from numstab_core.analyses.diff.model_pair import ModelPair
+from numstab_core.analyses.trace.diffusion_details import diffusion_details
 from numstab_core.engine.checking import inputs_text
 from numstab_core.engine.judgement import Judgement
 from numstab_core.models.sources.loaded_model import LoadedModel
@@ -69,6 +70,7 @@ def diff_result(model: LoadedModel, pair: ModelPair, judgement: Judgement, expla
         output=OutputScore.of(outcome),
         sampler_gap=explanation.sampler_gap,
         candidate_bytes=pair.candidate.size,
+        diffusion=diffusion_details(model, judgement.evaluation),
         made_up=model.has_made_up_inputs,
         checks=list(held_against(judgement.checks, [*own_findings, *unknown_findings(explanation.unread)])),
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from numstab_core.analyses.plan.saved_plan import FixKind
 from numstab_core.base.phrases import counted, listed
-from numstab_core.engine.precision import Precision, Rescale, SiteFormats
+from numstab_core.engine.precision import Precision, SiteFormats
 from numstab_core.numerics.formats import FP32
 from numstab_core.results.wording import module_text
 
@@ -30,13 +30,8 @@ def cast_fix(format: str) -> Precision:
     )
 
 
-def rescale_fix(format: str, rescale: Rescale) -> Precision:
-    """The fix that scales large activations down, and then casts the whole model."""
-    return replace(cast_fix(format), rescale=rescale)
-
-
 def keep_in_fp32_fix(
-    format: str,
+    plain_cast: Precision,
     order: Iterable[str],
     kept: Collection[str],
     narrowed: Collection[str],
@@ -49,6 +44,7 @@ def keep_in_fp32_fix(
     among both cast their result back. The `widened` get their main input in fp32, or for the model itself all inputs.
     `order` has every module's name.
     """
+    format = plain_cast.format
     modules = {"": SiteFormats(inputs=FP32.name if "" in widened else format)}
     for name in order:
         result = format if name in narrowed else None
@@ -58,7 +54,7 @@ def keep_in_fp32_fix(
             modules[name] = SiteFormats(weights=FP32.name, inputs=FP32.name, result=result)
         elif name and name in widened:
             modules[name] = SiteFormats(main_input=FP32.name)
-    return replace(cast_fix(format), modules=modules)
+    return replace(plain_cast, modules=modules)
 
 
 def describe_fix(precision: Precision) -> tuple[FixKind, str, set[str]]:

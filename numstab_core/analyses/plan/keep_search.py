@@ -139,6 +139,7 @@ class _Search:
 
     def __init__(self, structure: ModuleTree, plain: TracedRun) -> None:
         self.structure = structure
+        self.plain_cast = plain.precision
         self.format = plain.precision.narrow
         self.limit = self.format.largest / 2**HEADROOM_BITS
         self.kept: set[str] = set()  # modules in fp32. For the model itself, that means its own ops.
@@ -297,7 +298,7 @@ class _Search:
         embeddings = {op.site.module for op in self.graph if op.op_type is OpType.EMBEDDING} - self.large
         narrowed = only_tied | (kept & embeddings) | self._meeting_narrow_operands(kept, own_ops, widened)
         narrowed = {name for name in narrowed if name and self.structure.caller(name) not in own_ops}
-        return keep_in_fp32_fix(self.format.name, self.structure.modules, kept, narrowed, widened, own_ops)
+        return keep_in_fp32_fix(self.plain_cast, self.structure.modules, kept, narrowed, widened, own_ops)
 
     def _with_tied_modules(self, modules: frozenset[str]) -> set[str]:
         """These modules, and all that share a tensor with them, directly or through others."""

@@ -12,6 +12,7 @@ from numstab_core.analyses.plan.keep_search import SearchContext, search_fp32_mo
 from numstab_core.analyses.plan.leads import Leads
 from numstab_core.analyses.plan.rescaling import find_rescale
 from numstab_core.analyses.plan.saved_plan import HEADROOM_BITS
+from numstab_core.backends.torch.diffusion.diffusers_model import DiffusersModel
 from numstab_core.backends.torch.structure import ModuleTree, stored_bytes
 from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.base.progress import Progress, stage_progress
@@ -21,6 +22,7 @@ from numstab_core.engine.precision import Precision, other_16_bit_format
 from numstab_core.engine.tracing.blame import assign_blame
 from numstab_core.engine.tracing.op_trace import Baseline, TracedRun
 from numstab_core.numerics.measures import headroom_bits
+from numstab_core.results.outcome import Outcome
 from numstab_core.results.sites import Site
 from numstab_core.rules.task_measures import LIMITS
 
@@ -43,7 +45,8 @@ class ModuleSearch:
     """The `FixSearch` for torch. It has one round, with fixes in the format that was asked for and in the other."""
 
     def __init__(self, model: TorchModel, format: str, progress: Progress) -> None:
-        self.plain_cast = fix_kinds.cast_fix(format)
+        self._is_for_diffusers = isinstance(model, DiffusersModel)
+        self.plain_cast = self._cast_fix(format)
         self.fp32_bytes = stored_bytes(model.wide_module)
         self.why_none = ""
         self.overflow_in_reference: Site | None = None
@@ -65,27 +68,58 @@ class ModuleSearch:
         format = self.plain_cast.format
         asked = _Trials(baseline, leads, _IN_ASKED_FORMAT, stage_progress(self._progress, 0, 0.7))
         other = _Trials(baseline, leads, _IN_OTHER_FORMAT, stage_progress(self._progress, 0.7, 1))
-        proposals, self.why_none = self._in_format(format, asked)
-        alternatives, _ = self._in_format(other_16_bit_format(format), other)
+        plain = asked.trace(self.plain_cast)
+        other_plain = other.trace(self._cast_fix(other_16_bit_format(format)))
+        widest = max(plain, other_plain, key=lambda run: run.precision.narrow.largest)
+        proposals, self.why_none = self._in_format(plain, widest, asked, leads)
+        alternatives, _ = self._in_format(other_plain, widest, other, leads)
         return proposals + alternatives
 
-    def _in_format(self, format: str, trials: "_Trials") -> tuple[list[Proposal], str]:
-        """The plain cast and, unless that will do, the other kinds of fix. With them comes why the search gave up."""
-        plain = trials.trace(fix_kinds.cast_fix(format))
+    def _cast_fix(self, format: str) -> Precision:
+        return replace(fix_kinds.cast_fix(format), for_diffusers=self._is_for_diffusers)
+
+    def _in_format(
+        self, plain: TracedRun, widest: TracedRun, trials: "_Trials", leads: Leads
+    ) -> tuple[list[Proposal], str]:
+        """The plain cast and, unless that will do, the other kinds of fix. With them comes why the search gave up.
+
+        `widest` is the plain cast in bf16, in which an overflow cannot hide the values that come after it.
+        """
         self.overflow_in_reference = self.overflow_in_reference or plain.overflow_in_reference()
         proposals = [_proposal(plain)]
-        found = find_rescale(self._structure, plain)
-        if found:
-            rescale, headroom = found
-            rescaled = fix_kinds.rescale_fix(format, rescale)
-            outcome = trials.baseline.measure(rescaled)
-            if outcome.harm < plain.outcome.harm or trials.budget.used(outcome) <= 1:
-                proposals.append(Proposal(rescaled, headroom, frozenset(plain.counted_sites())))
+        limits = trials.limits
+        if _proposal(plain).headroom_bits < HEADROOM_BITS or not plain.outcome.scored:
+            for rescaled, outcome in self._rescalings(plain, widest, trials, leads):
+                works = trials.budget.used(outcome) <= 1
+                if works or outcome.harm < plain.outcome.harm:
+                    proposals[1:] = [rescaled]
+                if works:
+                    limits = limits._replace(last_resort=0)
+                    break
         searching = SearchContext(self._structure, trials.budget, trials.trace, trials.culprits, trials.shortfall)
-        keeping, why_none = search_fp32_modules(searching, plain, *trials.limits)
+        keeping, why_none = search_fp32_modules(searching, plain, *limits)
         if keeping:
             proposals.append(_proposal(keeping))
         return proposals, why_none
+
+    def _rescalings(
+        self, plain: TracedRun, widest: TracedRun, trials: "_Trials", leads: Leads
+    ) -> Iterator[tuple[Proposal, Outcome]]:
+        """The rescalings to try, the more convenient first, each with its outcome on the traced batches."""
+        peaks: dict[Site, float] = {}
+        for execution in self._model.under(widest.precision).run(leads.plain_cast.batches):
+            peaks |= {site: peak for site, peak in execution.peaks.items() if peak > peaks.get(site, 0.0)}
+        on_all_batches = widest.with_peaks(peaks).with_room_for(leads.forecast_peaks)
+        found = find_rescale(self._structure, on_all_batches, plain.precision.narrow)
+        if found is None:
+            return
+        exact, headroom = found
+        rescales = [exact]
+        if self._is_for_diffusers:  # its folders cannot hold epsilons, which are next to nothing beside such values
+            rescales.insert(0, replace(exact, epsilons=(), settings=()))
+        for rescale in rescales:
+            precision = replace(plain.precision, rescale=rescale)
+            yield Proposal(precision, headroom, frozenset(plain.counted_sites())), trials.baseline.measure(precision)
 
 
 class _Trials:

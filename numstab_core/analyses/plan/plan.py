@@ -104,7 +104,7 @@ def plan_for(
         search = _search_for(reference, format, stage_progress(progress, 0.1, 0.8))
         forecast = forecast_peaks(reference, format, model.task, model.batches)
         attempt_on = partial(_attempt, search, reference, model.task, budget_options, forecast, progress)
-        attempt = attempt_on(hold_out(model.batches, every=2), None)
+        attempt = attempt_on(hold_out(model.batches, every=2, origin_of=model.task.origin_of), None)
         near_miss = _near_miss(attempt, format)
         if near_miss:
             attempt = attempt_on(_split_that_shows(near_miss, attempt), near_miss.fix.precision)

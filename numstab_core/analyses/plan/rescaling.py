@@ -16,6 +16,7 @@ from numstab_core.engine.ops import op_names
 from numstab_core.engine.ops.op_records import OpRecord
 from numstab_core.engine.precision import Rescale
 from numstab_core.engine.tracing.op_trace import TracedRun
+from numstab_core.numerics.formats import Format
 
 _LINEAR = op_names.CONVOLUTIONS | {"linear", "addmm"}
 _SCALED_BY_WEIGHTS = _LINEAR | {"embedding", "layer_norm", "rms_norm"}  # dividing their weights divides their results
@@ -24,24 +25,27 @@ _SCALED_BY_FIRST_INPUT = (
     op_names.CASTS
     | op_names.CLAMPS
     | op_names.names("dropout relu leaky_relu neg mean sum clone contiguous reshape flatten getitem div")
+    | op_names.names("pad upsample_nearest2d avg_pool2d")
 )
 _SCALED_BY_ALL_INPUTS = op_names.names("add sub cat stack")
 _MOST_POWER = 24  # of two. Dividing by more would take a value of 1 below fp16's smallest.
 
 
-def find_rescale(structure: ModuleTree, plain: TracedRun) -> tuple[Rescale, float] | None:
-    """A Rescale that brings the plain cast's large values into range, and the bits of headroom that it leaves.
+def find_rescale(structure: ModuleTree, plain: TracedRun, format: Format) -> tuple[Rescale, float] | None:
+    """A Rescale that brings a plain cast's large values into the format's range, and the bits of headroom that it leaves.
 
     None if there is none. It is only a proposal: a constant term would spoil it, so it must be run.
     """
-    return _rescale(structure, plain, through_ties=True) or _rescale(structure, plain, through_ties=False)
+    through_ties = _rescale(structure, plain, format, through_ties=True)
+    return through_ties or _rescale(structure, plain, format, through_ties=False)
 
 
-def _rescale(structure: ModuleTree, plain: TracedRun, through_ties: bool) -> tuple[Rescale, float] | None:
-    format = plain.precision.narrow
+def _rescale(
+    structure: ModuleTree, plain: TracedRun, format: Format, through_ties: bool
+) -> tuple[Rescale, float] | None:
     limit = format.largest / 2**HEADROOM_BITS
     region = _ScaledRegion(structure, plain.ops, through_ties)
-    peaks = {op: plain.peak(op) for op in plain.ops if op.format == format}
+    peaks = {op: plain.peak(op) for op in plain.ops if op.format == plain.precision.narrow}
     # How many times over the scale divides each op's peak. Inside a norm, it is the square that overflows.
     degrees = {op: 2 if region.epsilon_of(op) else 1 for op, peak in peaks.items() if limit < peak < math.inf}
     power = max((math.ceil(math.log2(peaks[op] / limit) / degree) for op, degree in degrees.items()), default=0)

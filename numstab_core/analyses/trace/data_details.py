@@ -46,7 +46,7 @@ def data_details(model: LoadedModel, judgement: Judgement, traced_batches: Seque
 
 def generated_text(generation: Generation | None, task: Task) -> GeneratedTexts | None:
     """The first pair of generated texts that differ, or else the first pair."""
-    if generation is None or isinstance(generation.reference, Raised):
+    if generation is None or isinstance(generation.reference, Raised) or task.picture_outputs:
         return None
     if isinstance(generation.candidate, Raised):
         return GeneratedTexts(task.text_of(generation.reference[0]), f"({generation.candidate.text})")

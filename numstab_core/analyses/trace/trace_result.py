@@ -6,6 +6,7 @@ from dataclasses import replace
 from numstab_core.analyses.trace.backward_pass import BackwardPass, trace_backward
 from numstab_core.analyses.trace.calibration import CalibratedScheme
 from numstab_core.analyses.trace.data_details import data_details, generated_text
+from numstab_core.analyses.trace.diffusion_details import diffusion_details
 from numstab_core.analyses.trace.layer_findings import LayerExplainer
 from numstab_core.analyses.trace.neighbourhood import neighbourhood_of_blame
 from numstab_core.analyses.trace.op_table import trace_table
@@ -69,6 +70,7 @@ def trace_result(
         checks=list(judgement.checks),
         size=_size(model, reference, precision, scheme),
         neighbourhood=neighbourhood_of_blame(traced.run.ops, findings) if reference.is_graph else None,
+        diffusion=diffusion_details(model, judgement.evaluation),
     )
     reference_format = traced.baseline.model.reference_format
     run = Run(

@@ -110,7 +110,7 @@ def checked_forecast(label: str, model: nn.Module, batches: Sequence[Batch], eff
     _check_fits(label, model, longest, effort)
     traced = max(longest, min(sum(positions), MOST_POSITIONS))
     return ResourceForecast(
-        bytes=_weight_bytes(model, effort) + _activation_bytes(model, traced, effort),
+        bytes=weight_bytes(model, effort) + _activation_bytes(model, traced, effort),
         seconds=_seconds(model, positions, traced, effort),
     )
 
@@ -123,21 +123,21 @@ def _check_fits(label: str, model: nn.Module, longest: int, options: RunOptions)
     """Raise NumstabError unless the weights fit, and beside them the activations of a batch of `longest` positions."""
     free = free_bytes(options.device)
     free_text = f"{size_text(free)} is free on {options.device}"
-    weight_bytes = _weight_bytes(model, options)
-    if weight_bytes > free:
-        least_bytes = _weight_bytes(model, RunOptions())
+    for_weights = weight_bytes(model, options)
+    if for_weights > free:
+        least_bytes = weight_bytes(model, RunOptions())
         if least_bytes < free_bytes(CPU):
             advice = f"A trace on the CPU, without gradients, takes {size_text(least_bytes)} and its activations."
         else:
             advice = "A scan of its weights needs almost no memory."
         raise NumstabError(
             f"{label} has {_parameter_count(model):,} parameters. Running it takes at least "
-            f"{size_text(weight_bytes)}, and {free_text}. {advice}"
+            f"{size_text(for_weights)}, and {free_text}. {advice}"
         )
-    needed = weight_bytes + _activation_bytes(model, longest, options)
+    needed = for_weights + _activation_bytes(model, longest, options)
     if needed > free:
         fitting = bisect.bisect(
-            range(1, longest), free - weight_bytes, key=lambda positions: _activation_bytes(model, positions, options)
+            range(1, longest), free - for_weights, key=lambda positions: _activation_bytes(model, positions, options)
         )
         advice = f"Batches of up to {counted(fitting, 'token')} would fit." if fitting else "No batch would fit."
         raise NumstabError(
@@ -157,10 +157,10 @@ def _seconds(model: nn.Module, positions: list[int], traced: int, options: RunOp
     evaluating = (1 + options.candidates) * (sum(positions) + _POSITIONS_IN_A_WIDENING * len(positions))
     passes = _PASSES_FOR_THE_REFERENCE + options.traces * _PASSES_IN_A_TRACE
     tracing = passes * (traced + _POSITIONS_IN_A_WIDENING)
-    return 2 * parameters * (evaluating + tracing) / _matmul_speed()
+    return 2 * parameters * (evaluating + tracing) / matmul_speed()
 
 
-def _weight_bytes(model: nn.Module, options: RunOptions) -> int:
+def weight_bytes(model: nn.Module, options: RunOptions) -> int:
     """The memory for the weights. In a plain trace on a CPU, the large ones stay mapped from their files."""
     # A copied weight is held as the reference, in the 16-bit format, and in working space.
     bytes_per_copied = options.reference.bits // 8 + 2 + 1
@@ -214,7 +214,7 @@ def _size_setting(config: Any, name: str) -> int:
 
 
 @cache
-def _matmul_speed() -> float:
+def matmul_speed() -> float:
     """Floating-point operations a second, at the half of this machine's best that a model's layers reach."""
     matrix = torch.ones(512, 512)
     best_seconds = 1.0

@@ -18,7 +18,7 @@ from numstab_core.backends.torch.interception.reference import Keeping
 from numstab_core.backends.torch.interception.watching import PeakWatcher
 from numstab_core.backends.torch.interception.weight_usage import WeightUsage
 from numstab_core.backends.torch.lazy_tensors import LazyTensor
-from numstab_core.backends.torch.memory import COPIED_BYTES, RunOptions, can_copy, checked_forecast
+from numstab_core.backends.torch.memory import COPIED_BYTES, ResourceForecast, RunOptions, can_copy, checked_forecast
 from numstab_core.backends.torch.own_types import (
     copier,
     input_dtype,
@@ -84,8 +84,12 @@ class TorchModel(BackendModel):
     def with_options(self, options: RunOptions) -> Self:
         return type(self)(self.module, self.label, options, self.stored_in, self.adapt_inputs)
 
+    def forecast(self, batches: Sequence[Batch], options: RunOptions) -> ResourceForecast:
+        """What an analysis will take. Raises NumstabError if there is not enough free memory."""
+        return checked_forecast(self.label, self.module, batches, options)
+
     def prepared(self, options: RunOptions, batches: Sequence[Batch], progress: Progress) -> Self:
-        forecast = checked_forecast(self.label, self.module, batches, options)
+        forecast = self.forecast(batches, options)
         progress(0, f"Expect {forecast}: running {self.label} in {options.reference.name}")
         return self.with_options(options)
 
@@ -93,7 +97,7 @@ class TorchModel(BackendModel):
         if self.reference_format is FP64:
             return self
         options = replace(self.options, reference=FP64)
-        checked_forecast(self.label, self.module, batches, options)
+        self.forecast(batches, options)
         return self.with_options(options)
 
     @cached_property

@@ -50,7 +50,7 @@ def worst_batches(evaluation: Evaluation, headroom_bits: float, focus: OutputSli
 
 
 def _most_harmful(by_harm: Sequence[int], harms: Sequence[float], sizes: Sequence[int]) -> list[int]:
-    """The first few of these indices that fit in one trace. A batch that is too large gives way to one nearly as bad."""
+    """The first few of these indices that fit in one trace. A very large batch gives way to one nearly as bad."""
     nearly_as_bad = [index for index in by_harm if harms[index] >= _NEARLY_AS_BAD * harms[by_harm[0]]]
     first = next((index for index in nearly_as_bad if sizes[index] <= MOST_POSITIONS), by_harm[0])
     chosen = [first]

@@ -4,10 +4,12 @@ from pathlib import Path
 
 from numstab_core.files.readers.dispatch import ARRAY_SUFFIXES
 from numstab_core.files.sources import folders, loader_files, variants
+from numstab_core.files.sources.screening import read_unscreened
 from numstab_core.files.sources.shards import Part
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
-_MARKERS = (CONFIG, "model_index.json", "modules.json", ADAPTER_CONFIG, "params.json", "model_config.yaml")
+PIPELINE_INDEX = "model_index.json"
+_MARKERS = (CONFIG, PIPELINE_INDEX, "modules.json", ADAPTER_CONFIG, "params.json", "model_config.yaml")
 # The names under which a loader looks for weights, each with the settings that must lie beside them.
 _SETTINGS_FOR_WEIGHTS = {
     "model": CONFIG,
@@ -24,6 +26,15 @@ def home_of(part: Part) -> Path | None:
         return folder if _is_marked(folder) else None
     outermost_first = (path for path in reversed(part.files[0].parents) if path.is_relative_to(part.root))
     return next(filter(_is_marked, outermost_first), folder)
+
+
+def diffusers_class_in(folder: Path) -> str | None:
+    """The class of the diffusers pipeline or component in a folder, or None if it holds neither."""
+    for name in (PIPELINE_INDEX, CONFIG):
+        settings = read_unscreened(folder, name)
+        if isinstance(settings, dict) and "_class_name" in settings and "model_type" not in settings:
+            return str(settings["_class_name"])
+    return None
 
 
 def is_companion(path: Path) -> bool:

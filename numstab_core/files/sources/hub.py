@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 from urllib.parse import quote, unquote
@@ -33,6 +33,7 @@ _URL = re.compile(
 )
 _LARGEST_COMPANION = 100 << 20  # the largest tokenizers are a third of this
 _STEP_CONFIG = re.compile(r"\d+_\w+/config\.json")  # such as a sentence-transformers model's pooling
+_OF_DIFFUSERS = ("model_index.json", "diffusion_pytorch_model")
 _MEDIA = ("image/", "audio/", "video/", "text/html", "application/pdf")
 _WAIT_IF_CACHED, _LONGEST_WAIT = 5, 60  # seconds, for the Hub's first answer
 _RETRY_SECONDS = 60  # one command looks a model up several times, and should wait for a silent Hub only once
@@ -68,6 +69,12 @@ def parse(text: str) -> Address | None:
     if found and not text.lower().endswith((*SUFFIXES, ".json", ".numstab", ".zip")):
         return Address(found["repo"], found["revision"])
     return None
+
+
+def within(text: str, name: str) -> str:
+    """The address of a folder inside the repository or folder that `text` names."""
+    address = parse(text) or Address(text)
+    return str(replace(address, path=str(PurePosixPath(address.path, name))))
 
 
 def looks_like_id(text: str) -> bool:
@@ -232,6 +239,8 @@ def _wanted(text: str, sizes: dict[str, int], file: str | None, scope: Scope) ->
         raise NumstabError(
             f"{text} has no weights under the usual names. Download the file that you mean, and open that."
         )
+    if scope == "model" and not file and any(name.startswith(_OF_DIFFUSERS) for name in sizes):
+        weights = [name for name in weights if name.startswith(_OF_DIFFUSERS)]  # the others are for other programs
     passed_over = {*choice.copies, *choice.earlier}
     companions = [
         name

@@ -13,6 +13,7 @@ from torch import nn
 from numstab_core.backends.backend import BackendModel
 from numstab_core.backends.llama_cpp.library import required_library
 from numstab_core.backends.llama_cpp.llama_model import LlamaCppModel
+from numstab_core.backends.torch.diffusion.diffusers_model import DiffusersModel
 from numstab_core.backends.torch.exported.reading import read_export
 from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import CPU
@@ -75,12 +76,18 @@ def open_candidate(
 
     With the `runtime` llama.cpp, a GGUF file runs there. Any other candidate runs as it would without.
     """
+    executable: TorchModel
     with isolated(CPU):
+        if isinstance(reference.executable, DiffusersModel):
+            from numstab_core.models.sources.diffusion.candidates import open_beside  # transformers is slow to import
+
+            executable, unread = open_beside(source, reference.executable, progress)
+            return CandidateModel(executable, executable.label, unread=unread)
         if source.script or source.is_in_memory:
             model = from_script(source.script) if source.script else from_module(source.module, (), source.label)
             if not isinstance(model.executable, TorchModel):
                 return CandidateModel(model.executable, model.label)
-            executable: BackendModel = _taking_inputs_of(reference, model.module, model.label)
+            executable = _taking_inputs_of(reference, model.module, model.label)
             check_holds_its_tensors(executable, reference.batches)
             return CandidateModel(executable, model.label, processors=model.task.processors)
         exported_file = export_in(source.places)

@@ -45,7 +45,7 @@ def read_config(folder: Path, label: str, is_quantised: bool = False) -> Any:
             f"transformers has no model of type {model_type!r}, and numstab never runs a model's own code. "
             "Build it yourself, and pass it to ns.trace."
         )
-    config = transformers.CONFIG_MAPPING[model_type].from_dict(_checked(settings, label))
+    config = transformers.CONFIG_MAPPING[model_type].from_dict(checked_settings(settings, label))
     config.use_cache = config.get_text_config().use_cache = False
     return config
 
@@ -54,10 +54,10 @@ def _is_timm_config(settings: dict[str, Any]) -> bool:
     return "architecture" in settings and "pretrained_cfg" in settings
 
 
-def _checked(value: Any, label: str) -> Any:
+def checked_settings(value: Any, label: str) -> Any:
     """A config's JSON value as transformers takes it. Raises NumstabError for an object that must not be built."""
     if isinstance(value, list):
-        return [_checked(item, label) for item in value]
+        return [checked_settings(item, label) for item in value]
     if not isinstance(value, dict):
         return value
     if value.keys() == {"__float__"}:  # how transformers writes infinity and NaN
@@ -68,7 +68,7 @@ def _checked(value: Any, label: str) -> Any:
         _check_timm_name(value.get("architecture"), label)
     if _builds_backbone_by_name(value):
         _check_timm_name(value["backbone"], label)
-    return {key: _checked(item, label) for key, item in value.items()}
+    return {key: checked_settings(item, label) for key, item in value.items()}
 
 
 def _builds_backbone_by_name(settings: dict[str, Any]) -> bool:

@@ -21,6 +21,7 @@ from numstab_core.models.inputs.pretrained_inputs import inputs_for
 from numstab_core.models.inputs.processors import Processors, has_tokenizer
 from numstab_core.models.inputs.prompt import InputOptions, PreparedInputs
 from numstab_core.models.sources import adapters, configs, stored_weights
+from numstab_core.models.sources.diffusion.recognising import is_for_diffusers
 from numstab_core.models.sources.loaded_model import LoadedModel, batches_of, from_module
 from numstab_core.models.sources.model_source import ModelSource
 from numstab_core.models.tasks.registry import task_for
@@ -40,16 +41,20 @@ def explaining(problem: str) -> Iterator[None]:
 
 def load(source: ModelSource, input_options: InputOptions, run_options: RunOptions, progress: Progress) -> LoadedModel:
     """Load a model as from_pretrained would, in fp32. Its weights are fetched only once the work is known to fit."""
+    if is_for_diffusers(source, progress):
+        from numstab_core.models.sources.diffusion import loading
+
+        return loading.load(source, input_options, run_options, progress)
     label = source.place_label
     place = source.places[0]
-    own_folder = folder = _fetched(place, "config", progress)
+    own_folder = folder = fetched(place, "config", progress)
     adapter = None
     with explaining(f"{label} cannot be built"):
         if (folder / adapters.CONFIG).is_file():
-            adapter = adapters.Adapter(_fetched(place, "model", progress), label)
+            adapter = adapters.Adapter(fetched(place, "model", progress), label)
             if not any((folder / name).is_file() for name in LOADED_NAMES):
                 place = _base_of(adapter, source)
-                folder = _fetched(place, "config", progress)
+                folder = fetched(place, "config", progress)
         config = configs.read_config(folder, f"{label}'s base, {adapter.base}," if adapter else label)
         if adapter:
             adapter.adapt_config(config)
@@ -62,7 +67,7 @@ def load(source: ModelSource, input_options: InputOptions, run_options: RunOptio
     progress = stage_progress(progress, 0, 1, f"Expect {forecast}")
 
     with explaining(f"{label} cannot be built"):
-        open_source(_fetched(place, "model", progress), ReadOptions())  # first, for its messages about damaged files
+        open_source(fetched(place, "model", progress), ReadOptions())  # first, for its messages about damaged files
         progress(0, f"Loading {label}")
         module, missing, unused, origin = stored_weights.with_weights(empty, folder, label)
         if adapter:
@@ -77,7 +82,7 @@ def load(source: ModelSource, input_options: InputOptions, run_options: RunOptio
 
 def config_of(source: ModelSource, progress: Progress) -> Any:
     """The config of a model's folder or id, without fetching its weights. None for any other source."""
-    folder = _fetched(source.places[0], "config", progress) if source.places else None
+    folder = fetched(source.places[0], "config", progress) if source.places else None
     if folder is None or not (folder / "config.json").is_file():
         return None
     with explaining(f"{source.place_label} cannot be built"):
@@ -91,7 +96,8 @@ def loaded_from(folder: Path, label: str) -> stored_weights.LoadedWeights:
     )
 
 
-def _fetched(place: Path | str, scope: hub.Scope, progress: Progress) -> Path:
+def fetched(place: Path | str, scope: hub.Scope, progress: Progress) -> Path:
+    """A model's folder, with as much of it downloaded as `scope` asks for."""
     return place if isinstance(place, Path) else hub.download(place, progress, scope).path
 
 

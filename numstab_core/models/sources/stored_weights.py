@@ -41,9 +41,13 @@ class LoadedWeights(NamedTuple):
 
 def with_weights(empty: Any, folder: Path, label: str) -> LoadedWeights:
     """Build a model like `empty`, which is on the meta device, with the weights in the folder."""
-    files = weight_files(folder, label)
+    return from_stored(empty, read_all_weights(weight_files(folder, label)), folder, label)
+
+
+def read_all_weights(files: list[Path]) -> dict[str, Tensor]:
+    """Map the weights in all of a model's files. Those in fp8 are multiplied by their scales."""
     stored = {name: tensor for file in files for name, tensor in read_weights(file).items()}
-    return from_stored(empty, _with_scales_applied(stored, files), folder, label)
+    return _with_scales_applied(stored, files)
 
 
 def read_weights(file: Path) -> dict[str, Tensor]:

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 import pandas as pd
 
 from numstab_core.base.phrases import counted, listed
-from numstab_core.results.details import DataDetails, OutputScore, TraceDetails
-from numstab_core.results.outcome import PERPLEXITY
-from numstab_core.results.wording import sqnr_text
+from numstab_core.results.details import DataDetails, DiffusionDetails, OutputScore, TraceDetails
+from numstab_core.results.outcome import DRIFT, LOWEST_PSNR, LOWEST_REGION_PSNR, PERPLEXITY
+from numstab_core.results.wording import decibels_text, sqnr_text
 
 # A label, and the format of the value and of its error.
 _METRICS = {
@@ -26,6 +26,7 @@ _METRICS = {
     "box_iou": ("IoU of matched boxes", ".3f"),
     "lost_boxes": ("lost boxes", ".1%"),
     "new_boxes": ("new boxes", ".1%"),
+    DRIFT: ("drift of the sampled picture", ".1%"),
     "metric": ("your metric", ".4g"),
 }
 
@@ -45,6 +46,9 @@ def score_text(output: OutputScore, errors: Mapping[str, float]) -> str:
     sqnr = sqnr_text(output.sqnr_db)
     if math.isfinite(output.sqnr_db):
         sqnr = f"SQNR {_with_error(output.sqnr_db, errors.get('sqnr_db'), '.1f')} dB"
+    if LOWEST_PSNR in output.metrics:
+        psnr, region = (decibels_text(output.metrics[name]) for name in (LOWEST_PSNR, LOWEST_REGION_PSNR))
+        return f"{sqnr}; the worst picture's PSNR is {psnr}, and the worst region's {region}"
     if output.kl is None or output.top1 is None:
         return sqnr
     kl = _with_error(output.kl, errors.get("kl"), ".2g", error_spec=".1g")
@@ -85,6 +89,25 @@ def task_sentences(details: TraceDetails) -> list[str]:
         return [f"It fails on {data.failed:,} of {data.batches:,} inputs."]
     phrases = _task_figures(details)
     return [f"At its task: {'; '.join(phrases)}."] if phrases else []
+
+
+def diffusion_sentences(details: DiffusionDetails | None) -> list[str]:
+    """Say at which timesteps a denoiser fails, if not at all of them, and whether a config has `force_upcast`."""
+    if details is None:
+        return []
+    sentences = []
+    timesteps = sorted({round(step.timestep) for step in details.steps}, reverse=True)
+    failing = sorted({round(step.timestep) for step in details.steps if math.isnan(step.sqnr_db)}, reverse=True)
+    if len(failing) == 1:
+        sentences.append(f"The denoiser fails only at timestep {failing[0]:,}.")
+    elif failing and failing != timesteps:
+        sentences.append(f"The denoiser fails at {len(failing):,} timesteps, from {failing[0]:,} to {failing[-1]:,}.")
+    if details.force_upcast:
+        sentences.append(
+            "The VAE's config has force_upcast, so SDXL's pipelines run it in fp32 in place of fp16. Most others do "
+            "not, and neither did this run."
+        )
+    return sentences
 
 
 def doubts(details: TraceDetails) -> list[str]:

@@ -33,6 +33,7 @@ class ExtraChart(Enum):
     CURVES = auto()
     RANGES = auto()
     POSITIONS = auto()
+    DIFFUSION = auto()
     PEAKS = auto()
     SHARES = auto()
 
@@ -203,6 +204,7 @@ def _trace_remarks(run: Run) -> list[str]:
     return [
         *figures.scheme_sentences(details),
         *figures.task_sentences(details),
+        *figures.diffusion_sentences(details.diffusion),
         *figures.doubts(details),
         *figures.input_sentences(details),
         *scales,
@@ -281,7 +283,7 @@ _PRESENTATIONS: dict[str, Presentation] = {
         _records("ops", _OP),
         worst=_worst_ops,
         measure=MEASURES["share"],
-        charts=(ExtraChart.POSITIONS, ExtraChart.PEAKS, ExtraChart.SHARES),
+        charts=(ExtraChart.POSITIONS, ExtraChart.DIFFUSION, ExtraChart.PEAKS, ExtraChart.SHARES),
         remarks=_trace_remarks,
         page="Model_run",
         title="Run of {source}",

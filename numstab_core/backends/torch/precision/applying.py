@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from numstab_core.backends.torch.devices import dtype_of
+from numstab_core.backends.torch.diffusion.loading_rules import as_loaded_in, is_from_diffusers
 from numstab_core.backends.torch.precision.hugging_face import reloaded_in_dtype
 from numstab_core.backends.torch.precision.python_code import compile_fix, python_code
 from numstab_core.backends.torch.workload import Batch, Workload, converter, fresh
@@ -37,7 +38,8 @@ def _convert_in_place(model: nn.Module, precision: Precision, device: torch.devi
         return model
     dtype = dtype_of(FORMATS[precision.model.weights])
     if precision.recipe == Recipe.LOAD:
-        return reloaded_in_dtype(model, dtype, device)
+        load = as_loaded_in if is_from_diffusers(model) else reloaded_in_dtype
+        return load(model, dtype, device)
     for tensor in (*model.parameters(), *model.buffers()):
         if tensor.is_floating_point():
             tensor.data = tensor.data.to(dtype)

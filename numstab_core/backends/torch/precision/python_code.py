@@ -85,7 +85,7 @@ def refuse_saving(*_):
 """
 _CAST = """
 
-def apply(model):
+def {function}(model):
 {steps}    cast_inputs(model, DTYPE)
     if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
         cast_inputs(model.get_encoder(), DTYPE)  # generate() calls it directly
@@ -93,7 +93,7 @@ def apply(model):
 """
 _KEEP = """
 
-def apply(model):
+def {function}(model):
     inside_fp32 = {{inner for name in IN_FP32 for inner in model.get_submodule(name).modules()}}
     for name, module in model.named_modules():
         if name in IN_FP32:
@@ -118,6 +118,18 @@ _KEEP_NARROW = """\
 """
 _KEEP_REFUSE = """\
     model.register_forward_pre_hook(refuse_narrow_inputs, with_kwargs=True, prepend=True)
+"""
+_FOR_DIFFUSERS = """
+
+def apply(model):
+    module = model
+    if not isinstance(model, torch.nn.Module):  # a pipeline
+        components = model.components.items()
+        module = torch.nn.ModuleDict({name: part for name, part in components if isinstance(part, torch.nn.Module)})
+    for part in apply_to_module(module).modules():
+        if getattr(getattr(part, "config", None), "force_upcast", False):
+            part.register_to_config(force_upcast=False)  # or a pipeline would take its VAE back to fp32
+    return model
 """
 _RESCALE = {
     "WRITERS": """\
@@ -148,12 +160,15 @@ def python_code(precision: Precision) -> str:
 
     Each module may be in fp32 or in the format.
     """
+    function = "apply_to_module" if precision.for_diffusers else "apply"
     if precision.rescale:
-        constants, body = _rescaling_code(precision.rescale)
+        constants, body = _rescaling_code(precision.rescale, function)
     elif precision.modules.keys() - {""} or precision.modules[""].inputs != precision.format:
-        constants, body = _keeping_code(precision)
+        constants, body = _keeping_code(precision, function)
     else:
-        constants, body = "", _casting_body()
+        constants, body = "", _CAST.format(function=function, steps="")
+    if precision.for_diffusers:
+        body += _FOR_DIFFUSERS
     format = precision.narrow
     head = _HEAD.format(opening=CODE_OPENING, name=format.name, dtype=format.dtype.name, constants=constants)
     return with_checksum(head + body)
@@ -165,11 +180,7 @@ def _list_constant(comment: str, constant: str, names: Sequence[str]) -> str:
     return f"\n# {comment}\n{constant} = [\n{listed}]\n" if names else ""
 
 
-def _casting_body(steps: str = "") -> str:
-    return _CAST.format(steps=steps)
-
-
-def _keeping_code(precision: Precision) -> tuple[str, str]:
+def _keeping_code(precision: Precision, function: str) -> tuple[str, str]:
     """The constants and the functions of a fix that keeps some modules in fp32."""
     modules = precision.modules.items()
     kept = [name for name, formats in modules if formats.weights == FP32.name]
@@ -197,6 +208,7 @@ def _keeping_code(precision: Precision) -> tuple[str, str]:
         functions += _REFUSE_NARROW_INPUTS
     wide_lists = "IN_FP32 + FP32_OPS + FP32_INPUT" if widened else "IN_FP32 + FP32_OPS"
     functions += _KEEP.format(
+        function=function,
         input_dtype="torch.float32" if precision.needs_fp32_inputs else "DTYPE",
         own_ops=_KEEP_OWN_OPS.format(wide=wide_lists) if own_ops else "",
         widen=_KEEP_WIDEN if widened else "",
@@ -206,7 +218,7 @@ def _keeping_code(precision: Precision) -> tuple[str, str]:
     return constants, functions
 
 
-def _rescaling_code(rescale: Rescale) -> tuple[str, str]:
+def _rescaling_code(rescale: Rescale, function: str) -> tuple[str, str]:
     """The constants and the functions of a fix that scales activations down."""
     groups = {
         "WRITERS": ("These write the activations that are too large.", rescale.writers),
@@ -219,9 +231,9 @@ def _rescaling_code(rescale: Rescale) -> tuple[str, str]:
     constants += "".join(_list_constant(comment, key, names) for key, (comment, names) in groups.items())
     steps = "".join(f"    for name in {key}:\n{_RESCALE[key]}" for key, (_, names) in groups.items() if names)
     if rescale.survives_saving:
-        return constants, _casting_body(f"    divided = set()\n{steps}")
+        return constants, _CAST.format(function=function, steps=f"    divided = set()\n{steps}")
     steps = f"    divided = set()\n{steps}    model.register_state_dict_pre_hook(refuse_saving)\n"
-    return constants, _REFUSE_SAVING + _casting_body(steps)
+    return constants, _REFUSE_SAVING + _CAST.format(function=function, steps=steps)
 
 
 def compile_fix(code: str) -> Callable[[nn.Module], nn.Module]:

@@ -1,0 +1,1 @@
+"""Runs the models of the diffusers library: a pipeline, or one of its components."""

@@ -1,0 +1,1 @@
+"""The inputs of a VAE, a denoiser and a whole diffusers pipeline."""

@@ -1,0 +1,1 @@
+"""Opens the models of the diffusers library. It needs the diffusers extra."""
