@@ -14,7 +14,7 @@ def test_an_upload_is_run_and_fixed_by_its_own_modules(tmp_path):
     assert app.header[0].value.startswith("model.pt2: ")
     assert "exporting.py" in text_of(app)
     app = press(go_to(app, "Fix"), "Find a fix")
-    assert any("'norm'" in block.value for block in app.code)
+    assert any("'norm" in block.value for block in app.code)
 
 
 def test_home_offers_to_run_it(tmp_path):

@@ -4,12 +4,13 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
+from numstab_core.backends.torch.exported.nodes import Node
 from numstab_core.backends.torch.exported.reading import Export, read_export
 from numstab_core.backends.torch.exported.signature import Signature
 from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError
-from numstab_core.base.phrases import listed
+from numstab_core.base.phrases import first_of
 from numstab_core.engine.scorer import InputAxis
 from numstab_core.models.inputs.prompt import InputOptions
 from numstab_core.models.sources.loaded_model import LoadedModel, batches_of
@@ -53,6 +54,9 @@ def load(path: Path, inputs: InputOptions, label: str) -> LoadedModel:
     export = read_export(path, label)
     task = ExportTask(export.module.exported_program.signature, export.class_name)
     model = LoadedModel(TorchModel(export.module, label), (), label, task, unread=unknown_types(export))
+    if export.assumed_types:
+        note = f"The file does not show the type at {_places_of(export.assumed_types)}. It was taken as the model's."
+        model = replace(model, notes=(note,))
     if inputs.data is not None:
         return model
     if inputs.text is not None:
@@ -60,16 +64,22 @@ def load(path: Path, inputs: InputOptions, label: str) -> LoadedModel:
     if export.example is None:
         raise NumstabError(f"{label} has no example inputs. Give some as data, in .npz or .safetensors files.")
     note = "The input is the example that the model was exported with. If that is not real data, give some."
-    return replace(model, batches=(export.example,), notes=(note,), batch_labels=("its example input",))
+    return replace(model, batches=(export.example,), notes=(*model.notes, note), batch_labels=("its example input",))
 
 
 def unknown_types(export: Export) -> tuple[Skipped, ...]:
     """What keeps the file from standing for the original in 16 bits."""
-    places = list(dict.fromkeys(node.line or node.name for node in export.unknown_types))
-    if not places:
+    if export.is_decomposed:
+        reason = "`run_decompositions` has dropped them. Save the program as `torch.export.export` gives it"
+        return (Skipped("The effect of the model's own casts", reason, unread=1),)
+    if not export.unknown_types:
         return ()
     reason = (
-        "the file does not say whether it is float32 for good, or follows the model into 16 bits. Name the type on "
-        "that line, export the model after casting it, or give the module itself"
+        "the file does not say whether it stays float32 or follows the model into 16 bits. Give the module itself, "
+        "or export it after casting it"
     )
-    return (Skipped(f"The type at {listed(places[:4])}", reason, unread=1),)
+    return (Skipped(f"The type at {_places_of(export.unknown_types)}", reason, unread=1),)
+
+
+def _places_of(nodes: list[Node]) -> str:
+    return first_of(list(dict.fromkeys(node.line or node.name for node in nodes)))

@@ -108,4 +108,5 @@ def _with_array_data(model: LoadedModel, inputs: InputOptions) -> LoadedModel:
         return model
     inputs.check_data_is_alone()
     prepared = array_inputs(model.module, read_data(inputs.data, Medium.ARRAYS, model.label))
-    return replace(model, batches=batches_of(prepared.batches)).described_by(prepared)
+    described = model.described_by(prepared)
+    return replace(described, batches=batches_of(prepared.batches), notes=(*model.notes, *described.notes))

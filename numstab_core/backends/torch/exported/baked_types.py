@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from numstab_core.backends.torch.exported.cast_aliases import separate_uses
 from numstab_core.backends.torch.exported.nodes import Node, Value, dtype_numbered, with_branches
 from numstab_core.engine.name_guesses import EPSILON_ATTRIBUTES
 
@@ -45,27 +46,38 @@ class TypeRestorer:
     """Changes a graph's nodes so that they follow the model's type wherever the source does.
 
     `unknown` then has the nodes for which the file does not tell, and at which a wrong guess could hide a fault.
+    `assumed` has those in a library's model, which are taken to follow, since that can only add error.
     """
 
     def __init__(self, tensors: dict[str, dict[str, Any]], weights: dict[str, str], model_class: str) -> None:
         """`tensors` describes each value, and `weights` has the graph's name for each parameter and buffer."""
         self.unknown: list[Node] = []
+        self.assumed: list[Node] = []
         self._tensors = tensors
         self._weights = weights
         self._model_class = model_class
 
     def restore(self, nodes: list[Node]) -> None:
         in_order = list(with_branches(nodes))
-        widening_calls = set()  # those that have cast to float32 on purpose so far
-        for index, node in enumerate(in_order):
-            if node.name in _CASTS and node.function == "float":
-                widening_calls.add(node.scopes)
-            elif node.name == "lift_fresh_copy":
-                self._restore_literal(node, in_order[index + 1 : index + 2], nodes)
-            elif node.arguments.get("dtype") is torch.float32:
+        casts = []  # those that did nothing in fp32
+        widening_calls = set()  # those that have asked for float32 on purpose so far
+        for position, node in enumerate(in_order):
+            is_idle_cast = node.name in ("to", "type_as") and self._float_operand(node) == node.arguments["self"]
+            is_idle_cast = is_idle_cast and self._is_float32(node.results[0]) and not node.arguments.get("copy")
+            if is_idle_cast and node.target.endswith("dtype_layout"):  # it only moves to a device
+                node.arguments["dtype"] = None
+                for later in in_order[position + 1 :]:
+                    later.redirect(Value(node.results[0]), node.arguments["self"])
+            elif is_idle_cast:
+                casts.append(node)
+            if node.arguments.get("dtype") is torch.float32 and node.function != "float":
                 self._restore_dtype(node, nodes, has_widened=node.scopes in widening_calls)
-                if node.name in _CASTS and node.arguments["dtype"] is torch.float32:
-                    widening_calls.add(node.scopes)
+            if node.arguments.get("dtype") is torch.float32:
+                widening_calls.add(node.scopes)
+        self.unknown += separate_uses(in_order, casts)
+        for position, node in enumerate(in_order):
+            if node.name == "lift_fresh_copy":
+                self._restore_literal(node, in_order[position + 1 : position + 2], nodes)
             self._restore_limits(node, nodes)
         calls = [list(group) for _, group in groupby(nodes, lambda node: node.scopes)]
         nodes[:] = [node for call in calls for node in self._with_cast_back(call)]
@@ -90,36 +102,37 @@ class TypeRestorer:
         return [*call[:-1], cast, last]
 
     def _restore_dtype(self, node: Node, nodes: list[Node], has_widened: bool) -> None:
-        operand = self._float_operand(node)
-        names_float32, names_a_tensor = _NAMES_FLOAT32.search(node.code), _NAMES_A_TENSOR.search(node.code)
-        is_cast = node.name in _CASTS
-        if is_cast and operand and (node.target.endswith("dtype_layout") or node.function in ("cpu", "cuda")):
-            node.arguments["dtype"] = TypeOf(operand)  # it only moves to a device
-        elif names_float32 and not (names_a_tensor and is_cast and has_widened and self._is_last_cast(node, nodes)):
+        code = node.code if node.is_on_its_line else ""
+        names_a_tensor = _NAMES_A_TENSOR.search(code)
+        may_cast_back = node.name in _CASTS and has_widened
+        names_a_variable = may_cast_back and re.search(r"\.(to|type)\((dtype=)?\w+\)", code)
+        if _NAMES_FLOAT32.search(code) and not (may_cast_back and self._ends_a_round_trip(node, nodes)):
             return
-        elif names_a_tensor:
+        if names_a_tensor or names_a_variable:
             node.arguments["dtype"] = TypeOf(self._named_tensor(node, nodes))
-        elif self._is_from_library(node) or (is_cast and has_widened and re.search(r"\.(to|type)\(\w+\)", node.code)):
+            return
+        is_first_cast = node.name in _CASTS and self._float_operand(node) and not has_widened
+        self._guess_at(node)
+        if self._is_from_library(node) or not is_first_cast:  # which most often widens
             node.arguments["dtype"] = TypeOf(None)
-        else:
-            self.unknown.append(node)
-            if has_widened or not (is_cast and operand):  # the first cast in a module most often widens
-                node.arguments["dtype"] = TypeOf(None)
+
+    def _guess_at(self, node: Node) -> None:
+        (self.assumed if self._is_from_library(node) else self.unknown).append(node)
 
     def _restore_literal(self, node: Node, following: list[Node], nodes: list[Node]) -> None:
         """Gives a type to a tensor that the source makes from numbers, by `torch.tensor` or by assigning to a part."""
         if not self._float_operand(node):
             return
+        code = node.code if node.is_on_its_line else ""
         if node.function == "__setitem__" and following:
             written = self._float_operand(following[0])
             node.arguments["dtype"] = TypeOf(None if written == Value(node.results[0]) else written)
-        elif _NAMES_FLOAT32.search(node.code):
+        elif _NAMES_FLOAT32.search(code):
             return
-        elif node.function == "new_tensor" or _NAMES_A_TENSOR.search(node.code):
+        elif node.function == "new_tensor" or _NAMES_A_TENSOR.search(code):
             node.arguments["dtype"] = TypeOf(self._named_tensor(node, nodes))
-        elif "dtype" in node.code or not re.search(r"tensor\(.*\)", node.code, re.IGNORECASE):
-            if not self._is_from_library(node):
-                self.unknown.append(node)
+        elif not code or "dtype" in code or code.count("(") > code.count(")"):
+            self._guess_at(node)
             node.arguments["dtype"] = TypeOf(None)
 
     def _restore_limits(self, node: Node, nodes: list[Node]) -> None:
@@ -133,17 +146,18 @@ class TypeRestorer:
                 source = self._named_tensor(node, nodes) or self._float_operand(node)
             else:
                 source = self._float_operand(node)
-                if not self._is_from_library(node):
-                    self.unknown.append(node)
+                self._guess_at(node)
             node.arguments[name] = TypeOf(source, limit)
 
     def _float_operand(self, node: Node) -> Value | None:
         """The first of the node's arguments that was a tensor of float32."""
         for value in node.arguments.values():
-            meta = self._tensors.get(value.name) if isinstance(value, Value) else None
-            if meta and dtype_numbered(meta["dtype"]) is torch.float32:
-                return Value(value.name)
+            if isinstance(value, Value) and self._is_float32(value.name):
+                return value
         return None
+
+    def _is_float32(self, name: str) -> bool:
+        return name in self._tensors and dtype_numbered(self._tensors[name]["dtype"]) is torch.float32
 
     def _named_tensor(self, node: Node, nodes: list[Node]) -> Value | None:
         """The tensor whose type the node's line names: a weight, or a variable that the same call has assigned to."""
@@ -166,14 +180,15 @@ class TypeRestorer:
                 return Value(earlier.results[0]) if is_float else None
         return None
 
-    def _is_last_cast(self, node: Node, nodes: list[Node]) -> bool:
+    def _ends_a_round_trip(self, node: Node, nodes: list[Node]) -> bool:
         """Whether it is the cast back in a line such as `x.to(torch.float32).softmax(-1).to(x.dtype)`."""
-        on_line = [
-            other
-            for other in with_branches(nodes)
-            if other.frames == node.frames and other.scopes == node.scopes and other.name in _CASTS
-        ]
-        return on_line[-1] is node
+        last_type = node.code.rpartition(f".{node.function}(")[2]
+        if _NAMES_FLOAT32.search(last_type):
+            return False
+        on_line = (
+            other for other in with_branches(nodes) if (other.frames, other.scopes) == (node.frames, node.scopes)
+        )
+        return [other for other in on_line if other.function == node.function][-1] is node
 
     def _is_from_library(self, node: Node) -> bool:
         return (node.scopes[-1].class_name if node.scopes else self._model_class).startswith(_LIBRARIES)

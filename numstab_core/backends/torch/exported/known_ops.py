@@ -38,7 +38,8 @@ _KNOWN = (
         logsumexp max mean median min nanmean nansum norm prod sort std std_mean sum topk trace var var_mean
         linalg_norm linalg_vector_norm linalg_cross linalg_matmul cross outer cdist cosine_similarity pairwise_distance
         batch_norm group_norm instance_norm layer_norm rms_norm native_batch_norm_legit_no_training native_dropout
-        native_group_norm native_layer_norm weight_norm lstm_cell gru_cell rnn_relu_cell rnn_tanh_cell
+        native_batch_norm_legit native_group_norm
+        native_layer_norm weight_norm lstm_cell gru_cell rnn_relu_cell rnn_tanh_cell
         celu elu gelu glu hardshrink hardsigmoid hardswish hardtanh leaky_relu log_sigmoid log_softmax mish prelu relu
         relu6 safe_softmax selu sigmoid silu softmax softplus softshrink tanh threshold
         adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d adaptive_max_pool2d
@@ -50,7 +51,7 @@ _KNOWN = (
         binary_cross_entropy binary_cross_entropy_with_logits cross_entropy_loss huber_loss kl_div l1_loss mse_loss
         nll_loss_nd smooth_l1_loss
         complex conj imag polar real view_as_complex view_as_real fft_fft fft_fft2 fft_fftn fft_ifft fft_ifft2 fft_ifftn
-        fft_irfft fft_irfft2 fft_irfftn fft_rfft fft_rfft2 fft_rfftn stft
+        fft_c2c fft_c2r fft_r2c fft_irfft fft_irfft2 fft_irfftn fft_rfft fft_rfft2 fft_rfftn stft
         add sub rsub mul div pow square floor_divide true_divide multiply divide subtract negative absolute and or xor
         iand ior eq ne lt le gt ge isclose isfinite special_erf special_expit sym_size sym_numel"""
     )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from numstab_core.backends.torch.exported.known_ops import ARITHMETIC, ASSERTIONS, base_name, known_op
-from numstab_core.backends.torch.private import tree_leaves
+from numstab_core.backends.torch.private import tree_leaves, tree_map
 from numstab_core.base.errors import NumstabError
 from numstab_core.files.readers.pytorch.torch_export import TYPE_NAMES
 
@@ -94,6 +94,15 @@ class Node:
     @property
     def code(self) -> str:
         return self.frames[-1].code if self.frames else ""
+
+    @property
+    def is_on_its_line(self) -> bool:
+        """Whether its line shows the very call. If not, that is in a helper function, or on a further line."""
+        return bool(self.function) and bool(re.search(rf"\b{re.escape(self.function)}\(", self.code))
+
+    def redirect(self, old: Value, new: Value) -> None:
+        """Has it read another value in place of this one."""
+        self.arguments = tree_map(lambda argument: new if argument == old else argument, self.arguments)
 
     def reads(self) -> Iterator[str]:
         """The names of the values that it needs, those of its branches included."""

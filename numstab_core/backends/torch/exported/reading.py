@@ -46,6 +46,8 @@ class Export:
     class_name: str  # of the original, with its Python module
     example: Batch | None  # the inputs that it was exported with
     unknown_types: list[Node]  # the nodes that may or may not follow the model into 16 bits
+    assumed_types: list[Node]  # likewise, but where it does no harm to assume that they do
+    is_decomposed: bool  # in fp32, which drops every cast from fp32 to the model's type
 
 
 def read_export(path: Path, label: str) -> Export:
@@ -84,10 +86,9 @@ def _built(archive: ExportArchive, label: str) -> Export:
 
     class_name = _class_of_model(described["graph"])
     restorer = TypeRestorer(reader.tensors, graph_names, class_name)
-    # In a model that was exported in 16 bits, whatever is float32 is so on purpose.
-    if not any(
-        tensors[path].dtype in (torch.float16, torch.bfloat16) for kind, _, path in weights if kind == "parameter"
-    ):
+    parameter_types = {tensors[path].dtype for kind, _, path in weights if kind == "parameter"}
+    is_in_fp32 = not parameter_types & {torch.float16, torch.bfloat16}
+    if is_in_fp32:  # in any other model, whatever is float32 is so on purpose
         restorer.restore(nodes)
     for node in nodes:
         restore_epsilon(node)
@@ -104,7 +105,14 @@ def _built(archive: ExportArchive, label: str) -> Export:
     _add_modules(model, [*module_paths, *(path.rpartition(".")[0] for path in tensors)], nodes)
     _add_weights(model, {path: kind for kind, _, path in weights}, tensors)
     readable = {name: entry for name, entry in archive.example_inputs.items() if _has_values(entry)}
-    return Export(model.eval(), class_name, signature.example(_loaded(readable, label)), restorer.unknown)
+    return Export(
+        module=model.eval(),
+        class_name=class_name,
+        example=signature.example(_loaded(readable, label)),
+        unknown_types=restorer.unknown,
+        assumed_types=restorer.assumed,
+        is_decomposed=is_in_fp32 and "TRAINING" not in archive.program["verifiers"],
+    )
 
 
 def _class_of_model(graph: dict[str, Any]) -> str:

@@ -13,7 +13,7 @@ from numstab_core.backends.torch.exported.size_expressions import parsed, symbol
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import listed
-from numstab_core.engine import name_guesses
+from numstab_core.engine.name_guesses import is_auxiliary_output
 
 Keys = tuple[Any, ...]  # the way to a leaf in a nest
 _ADVICE = "Give inputs that fit, or export it with other `dynamic_shapes`."
@@ -36,8 +36,9 @@ class Nest:
         items = {key: child.filled(leaves) if child else next(leaves) for key, child in self.children.items()}
         if self.is_sequence:
             return list(items.values()) if self.class_name == "builtins.list" else tuple(items.values())
-        if self.class_name.startswith("transformers.") and items.keys() & {"logits", "last_hidden_state"}:
-            return {key: item for key, item in items.items() if not name_guesses.is_auxiliary_output(key)}
+        main = next((key for key in ("logits", "last_hidden_state") if key in items), None)
+        if main and self.class_name.startswith("transformers."):
+            return {key: item for key, item in items.items() if key == main or not is_auxiliary_output(key)}
         return items
 
 
