@@ -2,10 +2,10 @@
 
 import streamlit as st
 
-from numstab_core.analyses.plan.saved_plan import budget_text, headline, is_for_a_graph
+from numstab_core.analyses.plan.saved_plan import budget_text, folds_into_a_folder, headline, is_for_a_graph
 from numstab_core.service.requests import OpenPlanRequest
 from numstab_core.ui import shell
-from numstab_core.ui.forms import fix_form, form, graph_fix
+from numstab_core.ui.forms import fix_form, fixed_model, form
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Slot
 from numstab_core.ui.views import findings, fixes, headings, widgets
@@ -34,8 +34,8 @@ st.caption(
 if fix is plan.fixes[0]:
     findings.checks(plan.checks, plan.evidence)
 
-if is_for_a_graph(fix):
-    graph_fix.export_buttons(answer, fix)
+if is_for_a_graph(fix) or folds_into_a_folder(fix):
+    fixed_model.export_buttons(answer, fix)
 
 st.subheader("For other converters" if is_for_a_graph(fix) else "The code", anchor=False)
 if isinstance(answer.request, OpenPlanRequest):

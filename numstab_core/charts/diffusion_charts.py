@@ -18,8 +18,8 @@ from numstab_core.results.details import DenoisingStep, PicturePair
 from numstab_core.results.verdicts import Thresholds
 
 STEPS_CAPTION = (
-    "Each step gets the reference's latents, so its error is its own. Where steps share a timestep, the worst is drawn. "
-    "The dashed line is where a step becomes risky."
+    "Each step gets the reference's latents, so its error is its own. Where steps share a timestep, the worst is "
+    "drawn. The dashed line is where a step becomes risky."
 )
 _WORST_LEVELS = 64  # of 255: the difference that gets the strongest colour
 _MOST_PIXELS = 1 << 20

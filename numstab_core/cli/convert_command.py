@@ -34,7 +34,9 @@ def convert(
     ] = None,
     overflow: Annotated[OnOverflow, typer.Option(help="What to do with a tensor that overflows.")] = OnOverflow.REFUSE,
     untyped: UntypedOption = None,
-    plan: Annotated[Path | None, typer.Option(metavar="FILE.json", help="For ONNX: write this plan's fix.")] = None,
+    plan: Annotated[
+        Path | None, typer.Option(metavar="FILE.json", help="For ONNX and diffusers: write this plan's fix.")
+    ] = None,
     template: TemplateOption = None,
     data: DataOption = None,
     verbose: VerboseOption = False,

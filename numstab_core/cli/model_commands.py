@@ -225,10 +225,12 @@ def plan(
         typer.echo(found.to_json())
     else:
         print_result(found.text(verbose))
-        if found.met and plan_file.is_for_a_graph(found.fixes[0]):
-            writing = f"`numstab convert MODEL out.onnx --plan {output or 'plan.json'}` writes the first fix."
+        is_for_a_graph = plan_file.is_for_a_graph(found.fixes[0])
+        if found.met and (is_for_a_graph or plan_file.folds_into_a_folder(found.fixes[0])):
+            written = "out.onnx" if is_for_a_graph else "FOLDER"
+            writing = f"`numstab convert MODEL {written} --plan {output or 'plan.json'}` writes the first fix."
             say(writing if output else f"Save it with -o plan.json. Then {writing}")
-        elif found.met and not code:
+        if found.met and not code and not is_for_a_graph:
             say("--code fix.py writes the first fix as a function, apply(model).")
     if output:
         found.save(output)

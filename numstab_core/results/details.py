@@ -238,6 +238,7 @@ class SchemeDetails(Record, frozen=True):
     kv_cache: str | None
     keep: list[str]
     shares: dict[str, float]  # of the output's error, under "weights", "activations" and "kv_cache"
+    layers_to_keep: list[str] = []  # unquantised, so that the output holds on the traced inputs
 
 
 class ModelSize(Record, frozen=True):

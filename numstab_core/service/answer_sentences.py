@@ -29,7 +29,7 @@ _JOB_VERBS = {
     requests.ScoreLayers: "Scoring the layers of",
     requests.QuantiseToBudget: "Quantising",
     requests.TraceSchemes: "Trying quantised schemes on",
-    requests.WriteOnnxFix: "Writing a fix for",
+    requests.WriteFix: "Writing a fix for",
 }
 
 

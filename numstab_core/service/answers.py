@@ -66,8 +66,8 @@ class QuantisedModel:
 
 
 @dataclass(frozen=True)
-class WrittenOnnxFix:
-    """One of an ONNX graph's fixes as a file, with what running that file showed."""
+class WrittenFix:
+    """One of a plan's fixes as a model to download, with what running that showed."""
 
     fix_index: int  # among the plan's fixes
     file: Upload
@@ -102,7 +102,7 @@ class Answer:
     layer_scores: tuple[LayerScores, ...] = ()
     quantised_models: tuple[QuantisedModel, ...] = ()
     quantise_error: str = ""  # why its layers could not be scored, or traced under a scheme
-    written_fix: WrittenOnnxFix | None = None
+    written_fix: WrittenFix | None = None
 
     @property
     def uploads(self) -> list[Upload]:

@@ -223,8 +223,8 @@ class TraceSchemes(RequestPart, frozen=True):
     keep: tuple[str, ...] = ()
 
 
-class WriteOnnxFix(RequestPart, frozen=True):
-    """Write one of the fixes in an ONNX graph's plan as a file, and run that file."""
+class WriteFix(RequestPart, frozen=True):
+    """Write one of a plan's fixes as an ONNX file or a diffusers folder, and run that."""
 
     fix_index: int  # among the plan's fixes
     destination: Upload  # an empty one
@@ -239,7 +239,7 @@ FollowUp = (
     | ScoreLayers
     | QuantiseToBudget
     | TraceSchemes
-    | WriteOnnxFix
+    | WriteFix
 )
 
 

@@ -23,9 +23,9 @@ class Conversion:
     overflowed: tuple[str, ...]  # the tensors that were kept wide or saturated
     notes: tuple[str, ...]
     fp32_nodes: tuple[str, ...] = ()  # of an ONNX graph: those that were kept wide
-    verdict: str | None = None  # of a written graph or GGUF file, which was run against the original
+    verdict: str | None = None  # of a written graph, GGUF file or fix, which was run against the original
     checks: tuple[Check, ...] = ()  # that this verdict rests on
-    output: OutputFigures | None = None  # of a written GGUF file
+    output: OutputFigures | None = None  # of a written GGUF file or diffusers folder
 
     def text(self, verbose: bool = False) -> str:
         """What was written, and what stayed behind, as the command prints it. `verbose` adds what each check found."""

@@ -53,7 +53,8 @@ def convert(
     `announce` is told why before the work starts, and the result's notes say so too.
 
     An .onnx file becomes another, if the destination's name ends so: in "fp16", or by the first fix of a `plan`, which
-    may be its file. The written graph is run against the original, on `inputs` or `data` as for `trace`.
+    may be its file. The written graph is run against the original, on `inputs` or `data` as for `trace`. With a
+    `plan`, a diffusers model becomes a folder in fp16 that has the fix in its weights, and is run in the same way.
 
     A language model becomes a file for llama.cpp, if the destination's name ends in .gguf, and that is run too. For a
     kind of model that numstab cannot lay out itself, `template` is any GGUF of the same model.
@@ -70,8 +71,10 @@ def convert(
     if is_graph(path):
         fix_or_format = _fix_or_format(plan, by_pattern)
         return _convert_graph(source, path, fix_or_format, overflow, InputOptions(inputs, data=data), progress)
+    if plan is not None and not is_one_file(path) and not is_gguf(path):
+        return _convert_by_plan(source, path, _first_fix(plan), InputOptions(inputs, data=data), progress)
     if plan is not None or inputs is not None or data is not None:
-        raise NumstabError("A plan is for writing an .onnx file, and inputs are for that or a .gguf file.")
+        raise NumstabError("A plan is for writing an .onnx file or a folder, and inputs are for that or a .gguf file.")
     if is_one_file(path):
         check_writable(by_pattern.values())
     untyped_formats = parse_formats(untyped) if untyped else ()
@@ -125,11 +128,26 @@ def _fix_or_format(plan: Plan | DataPath | None, by_pattern: FormatsByPattern) -
     format = by_pattern.get("*")
     if format is None or len(by_pattern) > 1:
         raise NumstabError("A graph takes one format. A plan says which of its nodes stay in fp32.")
-    if plan is None:
-        return format.name
-    if not isinstance(plan, Plan):
-        plan = Plan.load(plan)
-    return plan.fixes[0]
+    return format.name if plan is None else _first_fix(plan)
+
+
+def _first_fix(plan: Plan | DataPath) -> Fix:
+    return (plan if isinstance(plan, Plan) else Plan.load(plan)).fixes[0]
+
+
+def _convert_by_plan(
+    source: Any, destination: Path, fix: Fix, input_options: InputOptions, progress: Progress
+) -> Conversion:
+    # These load torch and transformers.
+    from numstab_core.analyses.convert import fixed_folder
+    from numstab_core.backends.torch.memory import RunOptions
+    from numstab_core.models.sources.model_source import ModelSource
+    from numstab_core.models.sources.open_model import open_model
+    from numstab_core.models.tasks.registry import OutputOptions
+
+    fixed_folder.check_foldable(fix)
+    model = open_model(ModelSource.of(source), input_options, OutputOptions(), RunOptions(), progress)
+    return fixed_folder.write_fixed_folder(model, destination, fix, progress)
 
 
 def _convert_graph(

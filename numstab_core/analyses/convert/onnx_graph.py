@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from numstab_core.analyses.convert.conversion import Conversion
+from numstab_core.analyses.convert.verdict_notes import verdict_notes
 from numstab_core.analyses.plan.saved_plan import Fix, is_for_a_graph
 from numstab_core.backends.onnx.cast_plan import cast_plan_for, peak_of
 from numstab_core.backends.onnx.graph import Graph
@@ -16,7 +17,6 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted, listed
 from numstab_core.base.progress import Progress, stage_progress
 from numstab_core.engine.judge import judge
-from numstab_core.engine.judgement import Judgement
 from numstab_core.engine.ops import op_names
 from numstab_core.engine.precision import IN_FP32, GraphEdits, Precision, expand_recipe
 from numstab_core.exporters.exporter import evaluate_written
@@ -25,14 +25,10 @@ from numstab_core.files.writers.destination import draft_for
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.numerics.casting import cast
 from numstab_core.numerics.formats import FORMATS, FP32
-from numstab_core.results.details import OutputScore
-from numstab_core.results.showing.figures import score_text
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Recipe
-from numstab_core.rules.outputs import shortfalls
 
 _FP16 = FORMATS["fp16"]
-_MOST_OBJECTIONS = 3
 
 
 def check_writable(how: Fix | str) -> None:
@@ -78,22 +74,11 @@ def convert_graph(
         bytes_after=sum(size * FORMATS[formats[name]].bits // 8 for name, size in sizes.items()),
         formats=formats,
         overflowed=tuple(overflowed),
-        notes=(*_verdict_notes(judgement), *model.notes),
+        notes=(*verdict_notes(judgement, "The written file", "it is rounded as on a GPU"), *model.notes),
         fp32_nodes=precision.graph.wide_nodes if precision.graph else (),
         verdict=judgement.verdict.value,
         checks=judgement.checks,
     )
-
-
-def _verdict_notes(judgement: Judgement) -> list[str]:
-    """The verdict with its figures, and what is held against the file."""
-    outcome = judgement.output.outcome
-    figures = f"{score_text(OutputScore.of(outcome), {})}, on {counted(len(judgement.evaluation.batches), 'input')}"
-    return [
-        f"The written file is {judgement.verdict} when it is rounded as on a GPU: {figures}.",
-        *shortfalls(judgement.output),
-        *(finding.message for finding in judgement.objections[:_MOST_OBJECTIONS]),
-    ]
 
 
 def _precision_of_fix(graph: Graph, fix: Fix) -> Precision:

@@ -32,7 +32,7 @@ _MOST_POWER = 24  # of two. Dividing by more would take a value of 1 below fp16'
 
 
 def find_rescale(structure: ModuleTree, plain: TracedRun, format: Format) -> tuple[Rescale, float] | None:
-    """A Rescale that brings a plain cast's large values into the format's range, and the bits of headroom that it leaves.
+    """A Rescale that brings a plain cast's large values into the format's range, and the headroom that it leaves.
 
     None if there is none. It is only a proposal: a constant term would spoil it, so it must be run.
     """

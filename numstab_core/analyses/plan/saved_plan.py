@@ -63,6 +63,14 @@ def is_for_a_graph(fix: Fix) -> bool:
     return fix.precision is not None and fix.precision.graph is not None
 
 
+def folds_into_a_folder(fix: Fix) -> bool:
+    """Whether it is a fix for diffusers in fp16 that lies wholly in the weights and the configs."""
+    precision = fix.precision
+    if precision is None or not precision.for_diffusers or precision.format != "fp16":
+        return False
+    return precision.rescale.survives_saving if precision.rescale else fix.kind == FixKind.CAST
+
+
 @dataclass(frozen=True, repr=False)
 class Plan:
     """The first of `fixes` is the one to use: the cheapest that meets the budget, or else the nearest."""

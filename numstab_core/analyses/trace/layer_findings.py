@@ -1,5 +1,6 @@
 """Makes findings of the quantised layers that cause most of the error, each with remedies that were measured."""
 
+import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -31,16 +32,23 @@ _Change = tuple[str, Precision]  # a remedy to try: in words, and as it is run
 class LayerExplainer:
     """Makes the findings about the layers in a trace of a quantisation scheme, as `Explainer` does for other ops.
 
-    `measure` runs the model under another precision, which is how each remedy is tried.
+    `measure` runs the model under another precision, which is how each remedy is tried. `can_be_written` says whether
+    `quantize` takes the model.
     """
 
     def __init__(
-        self, calibrated: CalibratedScheme, run: TracedRun, blame: Blame, measure: Callable[[Precision], Outcome]
+        self,
+        calibrated: CalibratedScheme,
+        run: TracedRun,
+        blame: Blame,
+        measure: Callable[[Precision], Outcome],
+        can_be_written: bool,
     ) -> None:
         self._calibrated = calibrated
         self._run = run
         self._blame = blame
         self._measure = measure
+        self._can_be_written = can_be_written
         self._executions: dict[str, list[OpRecord]] = defaultdict(list)  # by the layer's name
         for op in blame.shares:
             if op.layer:
@@ -65,6 +73,23 @@ class LayerExplainer:
                 case = self._case(name, severity, is_worst=rank == 0)
                 if case:
                     yield LAYER_CAUSES.choose(case)
+
+    def fewest_to_keep(self, holds: Callable[[Outcome], bool]) -> list[str]:
+        """The fewest of the worst layers that must stay unquantised for the output to hold, by their modules' names.
+
+        It is empty if even half of the layers would not do.
+        """
+        precision = self._run.precision
+        worst_first = [name for name in self._shares | precision.layers if name in precision.layers]
+
+        def is_enough(count: int) -> bool:
+            return holds(self._measure(_without_layers(precision, worst_first[:count])))
+
+        half = len(worst_first) // 2
+        if not half or not is_enough(half):
+            return []
+        count = bisect.bisect_left(range(half), True, lo=1, key=is_enough)
+        return [name.removesuffix(".weight") for name in worst_first[:count]]
 
     def _case(self, name: str, severity: Severity, is_worst: bool) -> HarmfulLayer | None:
         """The facts about one layer's more harmful operand. None if neither of its operands was rounded."""
@@ -101,6 +126,7 @@ class LayerExplainer:
             spread=operand.spread,
             inputs=layer.inputs.spread if layer.inputs else None,
             before=self._run.outcome,
+            can_be_written=self._can_be_written,
             remedies=[Remedy(words, self._measure(precision)) for words, precision in changes],
         )
 

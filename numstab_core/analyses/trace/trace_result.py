@@ -12,10 +12,12 @@ from numstab_core.analyses.trace.neighbourhood import neighbourhood_of_blame
 from numstab_core.analyses.trace.op_table import trace_table
 from numstab_core.analyses.trace.tried_advice import with_tried_advice
 from numstab_core.backends.backend import BackendModel
+from numstab_core.backends.torch.precision.hugging_face import is_pretrained
+from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.base.phrases import counted
 from numstab_core.base.progress import Progress
 from numstab_core.engine.checking import inputs_text
-from numstab_core.engine.judgement import Judgement, OpTrace
+from numstab_core.engine.judgement import Judgement
 from numstab_core.engine.precision import IN_FP32, Precision
 from numstab_core.engine.schemes import activations_name
 from numstab_core.engine.tracing.blame import Blame
@@ -25,10 +27,12 @@ from numstab_core.numerics.scaled.targets import bytes_in
 from numstab_core.results.details import ModelSize, OutputScore, SchemeDetails, TraceDetails
 from numstab_core.results.run import Run
 from numstab_core.results.verdicts import Finding, worst_first
-from numstab_core.results.vocabulary import Recipe, RunKind, Severity
+from numstab_core.results.vocabulary import Recipe, RunKind, Severity, Verdict
 from numstab_core.rules.coverage import with_coverage
-from numstab_core.rules.outputs import verdict_by_error_size
+from numstab_core.rules.outputs import OutputCase, verdict_by_error_size
 from numstab_core.rules.running.layer_causes import for_quantised_run
+
+_ROOM_DB = 1.0  # that a list of layers to keep leaves on the traced inputs, for the others
 
 
 def trace_result(
@@ -46,7 +50,14 @@ def trace_result(
     thresholds = judgement.output.thresholds
 
     progress(0.9, "trying remedies")
-    findings = _with_remedies(judgement, traced, scheme)
+    can_be_written = isinstance(reference, TorchModel) and is_pretrained(reference.module)
+    layers_to_keep: list[str] = []
+    if scheme:
+        layers = LayerExplainer(scheme, traced.run, traced.blame, traced.baseline.measure, can_be_written)
+        findings = _layer_findings(judgement, layers, precision.name)
+        layers_to_keep = [] if can_be_written else _layers_to_keep(judgement.output, layers)
+    else:
+        findings = with_tried_advice(list(judgement.findings), traced.baseline, traced.run, judgement.output)
     backward = backward and not traced.run.raised
     gradients = BackwardPass()
     if backward:
@@ -65,7 +76,7 @@ def trace_result(
         loss_scale=gradients.scales,
         generated=generated_text(judgement.evaluation.generation, model.task),
         data=data_details(model, judgement, traced.batch_indices),
-        scheme=_scheme_details(scheme, traced.blame) if scheme else None,
+        scheme=_scheme_details(scheme, traced.blame, layers_to_keep) if scheme else None,
         onnx=reference.is_graph,
         checks=list(judgement.checks),
         size=_size(model, reference, precision, scheme),
@@ -89,14 +100,23 @@ def trace_result(
     return with_coverage(run)
 
 
-def _with_remedies(judgement: Judgement, traced: OpTrace, scheme: CalibratedScheme | None) -> list[Finding]:
-    """The judge's findings with remedies that were run. For a scheme, the layers that do most harm come first."""
-    if scheme is None:
-        return with_tried_advice(list(judgement.findings), traced.baseline, traced.run, judgement.output)
-    layers = LayerExplainer(scheme, traced.run, traced.blame, traced.baseline.measure)
+def _layer_findings(judgement: Judgement, layers: LayerExplainer, scheme_name: str) -> list[Finding]:
+    """The layers that do most harm, with remedies that were run, and then the judge's findings."""
     severity = Severity.of(verdict_by_error_size(judgement.output))
-    about_ops = [for_quantised_run(finding, traced.run.precision.name) for finding in judgement.findings]
-    return [*layers.findings(severity), *about_ops]
+    return [*layers.findings(severity), *(for_quantised_run(finding, scheme_name) for finding in judgement.findings)]
+
+
+def _layers_to_keep(output: OutputCase, layers: LayerExplainer) -> list[str]:
+    """The layers that must stay unquantised, for a model whose user has to quantise it with another tool."""
+    if verdict_by_error_size(output) is Verdict.SAFE:
+        return []
+    limits = output.thresholds
+    with_room = replace(
+        limits, risky_sqnr_db=limits.risky_sqnr_db + _ROOM_DB, risky_kl=limits.risky_kl / 10 ** (_ROOM_DB / 10)
+    )
+    return layers.fewest_to_keep(
+        lambda outcome: verdict_by_error_size(replace(output, outcome=outcome, thresholds=with_room)) is Verdict.SAFE
+    )
 
 
 def _size(
@@ -117,7 +137,7 @@ def _size(
     return ModelSize(before, after)
 
 
-def _scheme_details(calibrated: CalibratedScheme, blame: Blame) -> SchemeDetails:
+def _scheme_details(calibrated: CalibratedScheme, blame: Blame, layers_to_keep: list[str]) -> SchemeDetails:
     scheme = calibrated.asked.scheme
     shares = Counter[str]()
     for op, share in blame.shares.items():
@@ -131,6 +151,7 @@ def _scheme_details(calibrated: CalibratedScheme, blame: Blame) -> SchemeDetails
         kv_cache=activations_name(scheme.kv_cache) if scheme.kv_cache else None,
         keep=list(calibrated.asked.keep),
         shares={part: share for part, share in shares.items() if share > 0},
+        layers_to_keep=layers_to_keep,
     )
 
 

@@ -34,7 +34,7 @@ class DiffusionTask(ValuesTask):
     picture_outputs = frozenset([PICTURE])
 
     def __init__(self, native_side: int, compression: int, is_pipeline: bool, has_force_upcast: bool) -> None:
-        """`native_side` is that of the pictures that the model was made for, and `compression` a latent's, in pixels."""
+        """In pixels, `native_side` is that of the model's usual pictures, and `compression` that of one latent."""
         super().__init__()
         self.has_force_upcast = has_force_upcast
         self.generated_batches = None if is_pipeline else 0

@@ -1,6 +1,7 @@
 """A model's output figures in words, each mean with its standard error."""
 
 import math
+import shlex
 from collections.abc import Mapping
 
 import pandas as pd
@@ -139,6 +140,18 @@ def moved_table(data: DataDetails) -> pd.DataFrame:
     """Tabulate the predictions that moved most. Texts are quoted, so that spaces and line ends show."""
     rows = pd.DataFrame(token.as_dict() for token in data.moved).rename(columns={"batch": "input"})
     return rows.assign(**{column: rows[column].map(repr) for column in ("context", "reference", "candidate")})
+
+
+def layers_to_keep(details: TraceDetails) -> tuple[str, str] | None:
+    """Say how many layers must stay out of a scheme, and give the options that keep them out."""
+    scheme = details.scheme
+    if scheme is None or not scheme.layers_to_keep:
+        return None
+    count = counted(len(scheme.layers_to_keep), "layer")
+    sentence = (
+        f"The output holds on the traced inputs with {count} kept out of {scheme.title}. To check all inputs, add:"
+    )
+    return sentence, " ".join(f"--keep {shlex.quote(name)}" for name in scheme.layers_to_keep)
 
 
 def scheme_sentences(details: TraceDetails) -> list[str]:

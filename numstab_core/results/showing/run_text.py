@@ -6,7 +6,7 @@ from numstab_core.base.phrases import size_text
 from numstab_core.results.checks import CheckName, CheckStatus, all_passed
 from numstab_core.results.details import TraceDetails, TrainingDetails
 from numstab_core.results.run import Run
-from numstab_core.results.showing import lines
+from numstab_core.results.showing import figures, lines
 from numstab_core.results.showing.columns import label_of
 from numstab_core.results.showing.format_rows import format_rows
 from numstab_core.results.showing.groups import loss_statistics
@@ -33,9 +33,11 @@ def _brief(run: Run) -> Iterator[str]:
     yield from lines.cause_and_fix(run.findings)
     if run.kind == RunKind.TRACE:
         yield f"Output: {output_text(run)}."
-        scales = TraceDetails.of(run).loss_scale
-        if scales:
-            yield scales.advice
+        details = TraceDetails.of(run)
+        yield from figures.layers_to_keep(details) or ()
+        yield from figures.diffusion_sentences(details.diffusion)
+        if details.loss_scale:
+            yield details.loss_scale.advice
     elif run.kind == RunKind.COMPARE:
         yield from presentation(run).remarks(run)
     else:
@@ -86,8 +88,8 @@ def _bits_lost(run: Run) -> Iterator[str]:
     by_format = [loss_statistics(last[last["format"] == format], "op_type", run.thresholds) for format in run.verdicts]
     rows = [["op type", "tensors", *run.verdicts]]
     for index, group in enumerate(by_format[0].to_dict("records")):
-        figures = ((figure_text(table[key][index], ".1f") for key in ("mean", "max")) for table in by_format)
-        rows.append([group["op_type"], group["count"], *map(" / ".join, figures)])
+        cells = ((figure_text(table[key][index], ".1f") for key in ("mean", "max")) for table in by_format)
+        rows.append([group["op_type"], group["count"], *map(" / ".join, cells)])
     yield "Bits lost, mean / worst:"
     yield from lines.table_lines(rows)
 

@@ -38,13 +38,14 @@ class HarmfulLayer:
     inputs: MagnitudeSpread | None
     before: Outcome  # on the batches that the remedies were run on
     remedies: Sequence[Remedy]
+    can_be_written: bool  # by `quantize`
 
     def words(self, cause: str) -> FindingText:
         """Make a finding's text. Its advice is the remedies that were seen to work."""
         working = [remedy for remedy in self.remedies if remedy.outcome.harm < _WORKS * self.before.harm]
         advice = [f"{remedy.words} {_change(self.before, remedy.outcome)}." for remedy in working]
         advice.append("That was measured on the traced inputs." if working else "No change that was tried helps.")
-        if self.side == "weights":
+        if self.side == "weights" and self.can_be_written:
             advice.append("`numstab quantize` finds the best mix for a budget, and rounds with error feedback.")
         return FindingText(f"{self.layer} {cause} {self.effect}", " ".join(advice))
 

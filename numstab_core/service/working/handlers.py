@@ -61,11 +61,11 @@ def follow_up(earlier: Answer, step: FollowUp, access: Access, progress: Progres
         case requests.ConvertMix():
             return checkpoints.convert(earlier, step, access, progress)
     progress(0, "Loading torch")
-    from numstab_core.service.working import model_runs, onnx_fixes, quantised_models
+    from numstab_core.service.working import model_runs, quantised_models, written_fixes
 
     match step:
-        case requests.WriteOnnxFix():
-            return onnx_fixes.write_fix(earlier, step, access, progress)
+        case requests.WriteFix():
+            return written_fixes.write_fix(earlier, step, access, progress)
         case requests.MeasureSensitivity():
             return model_runs.measure_sensitivity(earlier, step, access, progress)
         case requests.MeasureMix():

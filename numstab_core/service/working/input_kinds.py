@@ -5,6 +5,7 @@ from pathlib import Path
 
 from numstab_core.base.progress import Progress
 from numstab_core.files.sources import hub
+from numstab_core.files.sources.companions import diffusers_class_in
 from numstab_core.files.sources.exported_files import export_in
 from numstab_core.files.sources.onnx_files import companions_folder, is_graph
 from numstab_core.files.sources.screening import read_unscreened
@@ -37,6 +38,9 @@ def input_kinds(subject: SourceSpec, access: Access, progress: Progress) -> Inpu
     folder = place if isinstance(place, Path) else hub.download(place, progress, "config").path
     if graph_file:
         folder = companions_folder(graph_file)
+    diffusers_class = None if graph_file else diffusers_class_in(folder)
+    if diffusers_class:
+        return _of_diffusers(diffusers_class)
     config, processor = (_settings(folder, name) for name in ("config.json", "preprocessor_config.json"))
     if "sampling_rate" in processor:
         return InputKinds(takes_text=False, data="sound", is_graph=bool(graph_file))
@@ -49,6 +53,12 @@ def input_kinds(subject: SourceSpec, access: Access, progress: Progress) -> Inpu
         return InputKinds()
     data = "pictures" if processor else _ARRAYS
     return InputKinds(takes_text=False, data=data, is_graph=bool(graph_file))
+
+
+def _of_diffusers(class_name: str) -> InputKinds:
+    if class_name.endswith("Pipeline"):
+        return InputKinds(data="prompts, as .txt, .jsonl or .csv")
+    return InputKinds(takes_text=False, data="pictures" if class_name.startswith(("Autoencoder", "VQ")) else _ARRAYS)
 
 
 def _settings(folder: Path, name: str) -> dict[str, object]:

@@ -56,14 +56,12 @@ def trace(request: TraceRequest, access: Access, progress: Progress) -> Answer:
 def find_fix(request: PlanRequest, access: Access, progress: Progress) -> Answer:
     budget = BudgetOptions(request.max_kl, request.min_sqnr_db)
     files = files_of_model(request.subject, access)
-    model = open_model_to_fix(request, access, progress)
-    plan = plan_for(model, request.format, budget, plan_run_options("cpu"), progress)
+    run_options = plan_run_options("cpu")
+    model = open_requested_model(
+        request.subject, request.inputs, InputOptions(apart=True), run_options, access, progress
+    )
+    plan = plan_for(model, request.format, budget, run_options, progress)
     return Answer(request, model.label, model=with_absolute_path(request.subject, access), files=files, plan=plan)
-
-
-def open_model_to_fix(request: PlanRequest, access: Access, progress: Progress) -> LoadedModel:
-    batching = InputOptions(apart=True)
-    return open_requested_model(request.subject, request.inputs, batching, plan_run_options("cpu"), access, progress)
 
 
 def check_stability(request: StabilityRequest, access: Access, progress: Progress) -> Answer:

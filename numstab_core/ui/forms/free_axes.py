@@ -6,7 +6,7 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.files.sources import hub
 from numstab_core.files.sources.onnx_files import is_graph
 from numstab_core.service.requests import SourceSpec
-from numstab_core.service.working.onnx_fixes import free_axes
+from numstab_core.service.working.graph_axes import free_axes
 from numstab_core.ui.markdown import plain
 from numstab_core.ui.state.choices import kept
 from numstab_core.ui.state.server import this_tab

@@ -25,6 +25,11 @@ def summary(run: Run) -> None:
         same = generated.candidate == generated.reference
         in_this_format = "the same" if same else repr(generated.candidate)
         st.text(f"At full precision it writes {generated.reference!r}. In this format it writes {in_this_format}.")
+    to_keep = figures.layers_to_keep(details)
+    if to_keep:
+        sentence, options = to_keep
+        st.markdown(plain(sentence))
+        st.code(options, language=None, wrap_lines=True)
     for sentence in figures.doubts(details):
         st.info(plain(sentence), icon=":material/query_stats:")
 

@@ -89,7 +89,7 @@ def {function}(model):
 {steps}    cast_inputs(model, DTYPE)
     if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
         cast_inputs(model.get_encoder(), DTYPE)  # generate() calls it directly
-    return model.to(DTYPE)
+    return {cast}
 """
 _KEEP = """
 
@@ -160,13 +160,12 @@ def python_code(precision: Precision) -> str:
 
     Each module may be in fp32 or in the format.
     """
-    function = "apply_to_module" if precision.for_diffusers else "apply"
     if precision.rescale:
-        constants, body = _rescaling_code(precision.rescale, function)
+        constants, body = _rescaling_code(precision, precision.rescale)
     elif precision.modules.keys() - {""} or precision.modules[""].inputs != precision.format:
-        constants, body = _keeping_code(precision, function)
+        constants, body = _keeping_code(precision)
     else:
-        constants, body = "", _CAST.format(function=function, steps="")
+        constants, body = "", _casting_body(precision)
     if precision.for_diffusers:
         body += _FOR_DIFFUSERS
     format = precision.narrow
@@ -180,7 +179,17 @@ def _list_constant(comment: str, constant: str, names: Sequence[str]) -> str:
     return f"\n# {comment}\n{constant} = [\n{listed}]\n" if names else ""
 
 
-def _keeping_code(precision: Precision, function: str) -> tuple[str, str]:
+def _main_function(precision: Precision) -> str:
+    return "apply_to_module" if precision.for_diffusers else "apply"
+
+
+def _casting_body(precision: Precision, steps: str = "") -> str:
+    # diffusers' own `to` warns of any cast.
+    cast = "torch.nn.Module.to(model, DTYPE)" if precision.for_diffusers else "model.to(DTYPE)"
+    return _CAST.format(function=_main_function(precision), steps=steps, cast=cast)
+
+
+def _keeping_code(precision: Precision) -> tuple[str, str]:
     """The constants and the functions of a fix that keeps some modules in fp32."""
     modules = precision.modules.items()
     kept = [name for name, formats in modules if formats.weights == FP32.name]
@@ -208,7 +217,7 @@ def _keeping_code(precision: Precision, function: str) -> tuple[str, str]:
         functions += _REFUSE_NARROW_INPUTS
     wide_lists = "IN_FP32 + FP32_OPS + FP32_INPUT" if widened else "IN_FP32 + FP32_OPS"
     functions += _KEEP.format(
-        function=function,
+        function=_main_function(precision),
         input_dtype="torch.float32" if precision.needs_fp32_inputs else "DTYPE",
         own_ops=_KEEP_OWN_OPS.format(wide=wide_lists) if own_ops else "",
         widen=_KEEP_WIDEN if widened else "",
@@ -218,7 +227,7 @@ def _keeping_code(precision: Precision, function: str) -> tuple[str, str]:
     return constants, functions
 
 
-def _rescaling_code(rescale: Rescale, function: str) -> tuple[str, str]:
+def _rescaling_code(precision: Precision, rescale: Rescale) -> tuple[str, str]:
     """The constants and the functions of a fix that scales activations down."""
     groups = {
         "WRITERS": ("These write the activations that are too large.", rescale.writers),
@@ -231,9 +240,9 @@ def _rescaling_code(rescale: Rescale, function: str) -> tuple[str, str]:
     constants += "".join(_list_constant(comment, key, names) for key, (comment, names) in groups.items())
     steps = "".join(f"    for name in {key}:\n{_RESCALE[key]}" for key, (_, names) in groups.items() if names)
     if rescale.survives_saving:
-        return constants, _CAST.format(function=function, steps=f"    divided = set()\n{steps}")
+        return constants, _casting_body(precision, f"    divided = set()\n{steps}")
     steps = f"    divided = set()\n{steps}    model.register_state_dict_pre_hook(refuse_saving)\n"
-    return constants, _REFUSE_SAVING + _CAST.format(function=function, steps=steps)
+    return constants, _REFUSE_SAVING + _casting_body(precision, steps)
 
 
 def compile_fix(code: str) -> Callable[[nn.Module], nn.Module]:

@@ -31,7 +31,7 @@ def denoiser_inputs(model: DiffusersModel, options: InputOptions) -> PreparedInp
         return array_inputs(denoiser, read_data(options.data, Medium.ARRAYS, model.label))
     if options.text is not None or options.image or options.target or not is_denoiser(denoiser):
         raise NumstabError(
-            f"{model.label} is only one part of a pipeline. Give the whole pipeline, or this part's arguments as arrays."
+            f"{model.label} is one part of a pipeline. Give the whole pipeline, or this part's arguments as arrays."
         )
     side = largest_side(denoiser, options)
     drawings = [picture for _, picture in colourful_drawings(side // compression(denoiser))]

@@ -57,7 +57,8 @@ def pipeline_inputs(model: DiffusersModel, options: InputOptions, progress: Prog
         assert drawn
         batches += drawn[0]
     steps = listed(dict.fromkeys(str(sampling.arguments.get("num_inference_steps", "its")) for sampling in samplings))
-    note += f" It drew {counted(len(samplings), 'picture')}, in {steps} steps, and each call to one of its models is an input."
+    drew = f"It drew {counted(len(samplings), 'picture')}, in {steps} steps"
+    note += f" {drew}, and each call to one of its models is an input."
     return PreparedInputs(batches, [_label(batch.args[0]) for batch in batches], note.strip())
 
 

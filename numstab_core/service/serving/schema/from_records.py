@@ -101,7 +101,7 @@ def answer_from(
         layer_scores=tuple(map(_layer_scores, record.layer_scores)),
         quantised_models=tuple(map(_quantised_model, record.quantised_models)),
         quantise_error=record.quantise_error,
-        written_fix=_onnx_fix(record.written_fix) if record.written_fix else None,
+        written_fix=_written_fix(record.written_fix) if record.written_fix else None,
     )
 
 
@@ -288,7 +288,7 @@ def _quantised_model(record: records.KeptQuantisedModel) -> answers.QuantisedMod
     )
 
 
-def _onnx_fix(record: records.KeptOnnxFix) -> answers.WrittenOnnxFix:
-    return answers.WrittenOnnxFix(
+def _written_fix(record: records.KeptOnnxFix) -> answers.WrittenFix:
+    return answers.WrittenFix(
         fix_index=record.fix_index, file=_upload(record.file), verdict=record.verdict, notes=record.notes
     )

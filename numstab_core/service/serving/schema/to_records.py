@@ -87,7 +87,7 @@ def answer_record(answer: answers.Answer) -> records.KeptAnswer:
         layer_scores=tuple(map(_layer_scores, answer.layer_scores)),
         quantised_models=tuple(map(_quantised_model, answer.quantised_models)),
         quantise_error=answer.quantise_error,
-        written_fix=_onnx_fix(answer.written_fix) if answer.written_fix else None,
+        written_fix=_written_fix(answer.written_fix) if answer.written_fix else None,
     )
 
 
@@ -291,5 +291,5 @@ def _quantised_model(model: answers.QuantisedModel) -> records.KeptQuantisedMode
     )
 
 
-def _onnx_fix(fix: answers.WrittenOnnxFix) -> records.KeptOnnxFix:
+def _written_fix(fix: answers.WrittenFix) -> records.KeptOnnxFix:
     return records.KeptOnnxFix(fix_index=fix.fix_index, file=_upload(fix.file), verdict=fix.verdict, notes=fix.notes)

@@ -1,10 +1,10 @@
-"""Hands over the fix of an ONNX graph: as an fp16 file to download, or as a command."""
+"""Hands over a fix as a model in fp16, which is an ONNX file or a diffusers folder: to download, or as a command."""
 
 import streamlit as st
 
-from numstab_core.analyses.plan.saved_plan import Fix
+from numstab_core.analyses.plan.saved_plan import Fix, is_for_a_graph
 from numstab_core.service.answers import Answer
-from numstab_core.service.requests import PlanRequest, WriteOnnxFix
+from numstab_core.service.requests import PlanRequest, WriteFix
 from numstab_core.ui.markdown import plain
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Slot
@@ -14,11 +14,11 @@ from numstab_core.ui.views.written_files import MOST_BYTES, download
 
 def _write(answer: Answer, fix_index: int) -> None:
     tab = this_tab()
-    tab.follow_up(answer, WriteOnnxFix(fix_index, tab.new_destination()))
+    tab.follow_up(answer, WriteFix(fix_index, tab.new_destination()))
 
 
 def export_buttons(answer: Answer, fix: Fix) -> None:
-    """Draw the button that writes the fixed graph, or else downloads it, and the command that does the same."""
+    """Draw the button that writes the fixed model, or else downloads it, and the command that does the same."""
     assert answer.plan
     tab = this_tab()
     fix_index = answer.plan.fixes.index(fix)
@@ -33,13 +33,14 @@ def export_buttons(answer: Answer, fix: Fix) -> None:
         elif can_be_written:
             busy = Slot.FOLLOW_UP in tab.jobs
             st.button("Write the fp16 model", type="primary", disabled=busy, on_click=_write, args=(answer, fix_index))
-        widgets.download(
-            "Nodes in fp32", lambda: "".join(f"{node}\n" for node in fix.modules), "fp32_nodes.txt", "text/plain"
-        )
+        if is_for_a_graph(fix):
+            nodes = "".join(f"{node}\n" for node in fix.modules)
+            widgets.download("Nodes in fp32", lambda: nodes, "fp32_nodes.txt", "text/plain")
     if written:
         with st.container(horizontal=True, vertical_alignment="center", wrap=False):
             badges.badge(written.verdict)
             st.caption(plain(" ".join(written.notes)))
     if fix.format == "fp16":
         st.caption("With the saved plan, this writes its first fix at any size:")
-        st.code("numstab convert model.onnx model_fp16.onnx --plan plan.json", language="sh")
+        names = "model.onnx model_fp16.onnx" if is_for_a_graph(fix) else "model model_fp16"
+        st.code(f"numstab convert {names} --plan plan.json", language="sh")

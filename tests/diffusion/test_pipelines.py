@@ -1,0 +1,115 @@
+"""Whole pipelines and lone denoisers. The pipeline's own call, in plain torch, gives the expected values."""
+
+import copy
+import json
+import math
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+
+import numstab_core as ns
+from numstab_core.base.errors import NumstabError
+from tests.diffusion import tiny
+
+PROMPT = "a cat"
+FAULTY_TIMESTEP = 499  # the third of the six
+
+
+def drawn(pipeline, seed=0, steps=6):
+    pipeline.set_progress_bar_config(disable=True)
+    generator = torch.Generator().manual_seed(seed)
+    return pipeline(PROMPT, num_inference_steps=steps, generator=generator, output_type="np").images[0]
+
+
+def rms(expected, given):
+    return math.sqrt(np.square(expected - given).mean())
+
+
+def saved(model, folder):
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def faulty(tmp_path_factory):
+    pipeline = tiny.seeded(tiny.stable_diffusion)
+    tiny.plant_overflow_at(pipeline.unet, FAULTY_TIMESTEP)
+    tiny.plant_large_stream(pipeline.vae.decoder, 3e5)
+    return pipeline, saved(pipeline, tmp_path_factory.mktemp("pipeline") / "faulty")
+
+
+@pytest.mark.parametrize("make", [tiny.sdxl, tiny.flux, tiny.dit, tiny.ddim])
+def test_a_healthy_pipeline_is_safe_in_fp16(make, tmp_path):
+    size = {"input_size": 32} if make is tiny.flux else {}
+    run = ns.trace(saved(tiny.seeded(make), tmp_path), recipe="load", **size)
+    assert run.verdict == "safe"
+    assert len(run.details["diffusion"]["steps"]) == 6 + 3
+    assert 0 < run.details["output"]["metrics"]["drift"] < 0.02  # with other noise it would be about 0.2
+
+
+@pytest.mark.parametrize("make", [tiny.unet, tiny.flux_transformer, tiny.dit_transformer])
+def test_a_lone_denoiser_runs_at_every_level_of_noise_on_made_up_inputs(make, tmp_path):
+    run = ns.trace(saved(tiny.seeded(make), tmp_path), input_size=64)
+    assert run.verdict == "safe"
+    assert "made-up inputs" in str(run)
+    assert [round(step["timestep"]) for step in run.details["diffusion"]["steps"]] == [999, 799, 599, 400, 200, 0]
+
+
+def test_an_overflow_at_one_timestep_is_named_beside_one_in_the_vae(faulty):
+    run = ns.trace(faulty[1], PROMPT)
+    assert run.verdict == "unsafe"
+    blamed = {finding.module for finding in run.findings if finding.kind == "overflow"}
+    assert {"unet.down_blocks.0.resnets.0.time_emb_proj", "vae.decoder.up_blocks.1.resnets.1.conv2"} <= blamed
+    steps = run.details["diffusion"]["steps"]
+    assert [step["timestep"] for step in steps if math.isnan(step["sqnr_db"])] == [FAULTY_TIMESTEP]
+    assert f"only at timestep {FAULTY_TIMESTEP}" in str(run)
+    assert run.details["diffusion"]["pictures"]["not_finite"] == 1
+
+
+def test_one_fix_mends_both_components_as_code_and_as_a_folder(faulty, tmp_path):
+    pipeline, folder = faulty
+    plan = ns.plan(folder, PROMPT)
+    assert (plan.met, plan.fixes[0].kind, plan.fixes[0].format) == (True, "rescale", "fp16")
+    assert {name.split(".")[0] for name in plan.fixes[0].modules} == {"unet", "vae"}
+    assert ns.convert(folder, tmp_path / "fixed", plan=plan, inputs=PROMPT).verdict == "safe"
+
+    code = {}
+    exec(plan.code, code)  # noqa: S102
+    written = diffusers.DiffusionPipeline.from_pretrained(tmp_path / "fixed", dtype=torch.float16)
+    noise = torch.randn(1, 4, 16, 16)
+
+    def picture(pipeline, dtype):
+        return pipeline("two dogs", num_inference_steps=6, latents=noise.to(dtype), output_type="np").images[0]
+
+    assert np.isnan(picture(copy.deepcopy(pipeline).to(torch.float16), torch.float16)).all()
+    for fixed in (written, code["apply"](copy.deepcopy(pipeline))):
+        assert rms(picture(pipeline, torch.float32), picture(fixed, torch.float16)) < 0.01
+
+
+def test_the_sampled_pictures_are_those_of_each_pipelines_own_loop():
+    pipeline = tiny.seeded(tiny.stable_diffusion)
+    other = copy.deepcopy(pipeline)
+    other.scheduler = diffusers.DDIMScheduler.from_config(pipeline.scheduler.config, prediction_type="v_prediction")
+    run = ns.diff(pipeline, other, PROMPT)
+    expected = max(rms(drawn(pipeline, *how), drawn(other, *how)) for how in [(0, 6), (1, 3)])
+    assert run.details["output"]["metrics"]["drift"] == pytest.approx(expected, rel=1e-3)
+    assert run.details["output"]["sqnr_db"] > 100  # every single call agrees
+    assert run.verdict != "safe"
+    assert [entry.name for entry in run.skipped] == ["The candidate's scheduler"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"_class_name": ["own", "OwnPipeline"]}, {"unet": ["own", "OwnUnet"]}, {"tokenizer": ["transformers", "Trainer"]}],
+)
+def test_no_class_comes_from_the_folder(change, faulty, tmp_path):
+    folder = saved(faulty[0], tmp_path / "pipeline")
+    for place in (folder, folder / "unet"):
+        (place / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    index = folder / "model_index.json"
+    index.write_text(json.dumps(json.loads(index.read_text()) | change))
+    with pytest.raises(NumstabError, match="never runs a model's own code"):
+        ns.trace(folder)
+    assert not (tmp_path / "ran").exists()
