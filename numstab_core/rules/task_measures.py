@@ -35,10 +35,23 @@ def _of_answers(sentence: str, ideal: float = 0.0) -> Limit:
     return Limit(sentence, risky=0.01, unsafe=0.1, basis=_OF_ANSWERS, ideal=ideal)
 
 
+def _of_cosine(vector: str) -> Limit:
+    """Return the limit for the lowest cosine between such a vector and its reference."""
+    return Limit(
+        f"The worst {vector} has a cosine of {{:.4f}} with its reference.",
+        risky=0.002,
+        unsafe=0.05,
+        basis="The limits of SQNR, for a single embedding: 24 and 10 dB.",
+        ideal=1,
+    )
+
+
 LIMITS = {
     "changed_labels": _of_answers("{:.1%} of the labels change."),
     CHANGED_INTEGERS: _of_answers("{:.1%} of the integer outputs change."),
     CHANGED_DECISIONS: _of_answers("Read as independent scores, {:.1%} of the logits' positive decisions flip."),
+    "changed_best_texts": _of_answers("{:.1%} of the pictures match another text best."),
+    "changed_best_pictures": _of_answers("{:.1%} of the texts match another picture best."),
     "changed_spans": _of_answers("{:.1%} of the answers' spans change."),
     "word_error": _of_answers("{:.1%} of the transcripts' words change."),
     "lost_boxes": _of_answers("{:.1%} of the boxes are lost."),
@@ -50,13 +63,9 @@ LIMITS = {
         basis="COCO's strictest IoU is 0.95, and its strict 0.75.",
         ideal=1,
     ),
-    "lowest_cosine": Limit(
-        "The worst embedding has a cosine of {:.4f} with its reference.",
-        risky=0.002,
-        unsafe=0.05,
-        basis="The limits of SQNR, for a single embedding: 24 and 10 dB.",
-        ideal=1,
-    ),
+    "lowest_cosine": _of_cosine("embedding"),
+    "lowest_image_cosine": _of_cosine("row of image_embeds"),
+    "lowest_text_cosine": _of_cosine("row of text_embeds"),
     "changed_neighbours": Limit(
         "{:.1%} of the nearest neighbours change.",
         risky=0.05,

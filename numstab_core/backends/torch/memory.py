@@ -105,7 +105,8 @@ def checked_forecast(label: str, model: nn.Module, batches: Sequence[Batch], eff
 
     Raises NumstabError, which says what would fit, if there is not enough free memory.
     """
-    positions = [positions_in(batch) for batch in batches]
+    vision_share = _vision_share(model)
+    positions = [_weighted_positions(batch, vision_share) for batch in batches]
     longest = max(positions, default=0)
     _check_fits(label, model, longest, effort)
     traced = max(longest, min(sum(positions), MOST_POSITIONS))
@@ -113,6 +114,20 @@ def checked_forecast(label: str, model: nn.Module, batches: Sequence[Batch], eff
         bytes=weight_bytes(model, effort) + _activation_bytes(model, traced, effort),
         seconds=_seconds(model, positions, traced, effort),
     )
+
+
+def _vision_share(model: nn.Module) -> float:
+    """The share of the model's parameters that are in a vision tower."""
+    sizes = (weight.numel() for name, weight in model.named_parameters() if name_guesses.belongs_to_vision_tower(name))
+    return sum(sizes) / max(_parameter_count(model), 1)
+
+
+def _weighted_positions(batch: Batch, vision_share: float) -> int:
+    """A batch's positions. Beside a text, a picture's patches go through the vision tower alone, and count for less."""
+    tokens, pixels = batch.kwargs.get("input_ids"), batch.kwargs.get("pixel_values")
+    if not (vision_share and isinstance(tokens, Tensor) and isinstance(pixels, Tensor)):
+        return positions_in(batch)
+    return tokens.numel() + round(vision_share * _positions_of("pixel_values", pixels))
 
 
 def _parameter_count(model: nn.Module) -> int:

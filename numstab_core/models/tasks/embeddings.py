@@ -127,7 +127,8 @@ class EmbeddingTask(Task):
         reference, candidate = (
             [unit_vectors(vectors) for vectors in side] for side in observations_by_side(batch_metrics)
         )
-        metrics = cosine_metrics(reference, candidate)
+        cosines = list(map(cosines_between, reference, candidate))
+        metrics = {"cosine": mean_of(cosines), "lowest_cosine": Metric(float(np.concatenate(cosines).min()))}
         has_one_width = len({vectors.shape[1] for vectors in reference}) == 1
         if has_one_width and sum(map(len, reference)) > 2:
             x, y = (np.concatenate(side)[:_MOST_NEIGHBOURS] for side in (reference, candidate))
@@ -158,10 +159,9 @@ def _pooling_modes(settings: dict[str, Any]) -> tuple[str, ...]:
     return tuple(named or (mode for mode in _POOLINGS if mode in flagged))
 
 
-def cosine_metrics(reference: Sequence[NDArray[Any]], candidate: Sequence[NDArray[Any]]) -> Metrics:
-    """The mean and the lowest cosine between the two sides' unit vectors, which come as a matrix for each batch."""
-    cosines = [1 - np.square(x - y).sum(1) / 2 for x, y in zip(reference, candidate, strict=True)]
-    return {"cosine": mean_of(cosines), "lowest_cosine": Metric(float(np.concatenate(cosines).min()))}
+def cosines_between(reference: NDArray[Any], candidate: NDArray[Any]) -> NDArray[np.float64]:
+    """The cosine between each row of one matrix of unit vectors and the same row of the other."""
+    return np.asarray(1 - np.square(reference - candidate).sum(1) / 2)
 
 
 def unit_vectors(vectors: NDArray[Any]) -> NDArray[np.float64]:

@@ -9,15 +9,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from numstab_core.backends.torch.workload import Batch
-from numstab_core.engine.batch_metrics import BatchMetrics, share_of
+from numstab_core.engine.batch_metrics import BatchMetrics, mean_of, share_of
 from numstab_core.engine.executable import Outputs
 from numstab_core.models.inputs.multimodal.picture_sizes import has_pictures_and_text
 from numstab_core.models.inputs.pretrained_inputs import matches_pictures_with_texts
-from numstab_core.models.tasks.embeddings import cosine_metrics, unit_vectors
+from numstab_core.models.tasks.embeddings import cosines_between, unit_vectors
 from numstab_core.models.tasks.picking import NamedTensors, output_field, token_mask
 from numstab_core.models.tasks.scoring import LogitsSpec
 from numstab_core.models.tasks.task import Metrics, Task, observations_by_side
 from numstab_core.numerics.arrays import as_array
+from numstab_core.results.outcome import Metric
 
 _LOGITS = ("logits_per_image", "logits_per_text")
 _EMBEDDINGS = ("image_embeds", "text_embeds")
@@ -63,12 +64,17 @@ class MatchingTask(Task):
         if not reference:
             return {}
         pictures, texts = (_distinct(reference, candidate, tower) for tower in (0, 1))
-        metrics = cosine_metrics([pictures[0], texts[0]], [pictures[1], texts[1]])
-        del metrics["cosine"]  # a mean over both towers would describe neither
+        metrics = {}
         if len(texts[0]) > 1:
             metrics["changed_best_texts"] = share_of([_changed_matches(pictures, texts)])
         if len(pictures[0]) > 1:
             metrics["changed_best_pictures"] = share_of([_changed_matches(texts, pictures)])
+        for tower, (expected, actual) in {"image": pictures, "text": texts}.items():
+            metrics[f"lowest_{tower}_cosine"] = Metric(float(cosines_between(expected, actual).min()))
+        for name in _LOGITS:
+            kls = [batch.choices[name].kl.clip(0) for batch in batch_metrics if name in batch.choices]
+            if kls:
+                metrics[f"{name}_kl"] = mean_of(kls)
         return metrics
 
 
