@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from numstab_core.backends.torch.exported.nodes import Node
@@ -12,37 +13,14 @@ from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import first_of
 from numstab_core.engine.scorer import InputAxis
+from numstab_core.models.inputs.processors import Processors
 from numstab_core.models.inputs.prompt import InputOptions
 from numstab_core.models.sources.loaded_model import LoadedModel, batches_of
-from numstab_core.models.tasks.picking import NamedTensors
-from numstab_core.models.tasks.scoring import LogitsSpec
-from numstab_core.models.tasks.task import Task
+from numstab_core.models.tasks.embeddings import EmbeddingTask
+from numstab_core.models.tasks.task import LogitsTask, Task
 from numstab_core.results.skipped import Skipped
 
 _LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForMaskedLM")
-
-
-class ExportTask(Task):
-    """The task of an exported model. Its inputs grow only along the axes that were exported as dynamic."""
-
-    def __init__(self, signature: Signature, class_name: str) -> None:
-        super().__init__()
-        self._signature = signature
-        self._predicts_tokens = class_name.startswith("transformers.") and class_name.endswith(_LANGUAGE_MODELS)
-
-    def logits_spec(self, picked: NamedTensors) -> LogitsSpec:
-        return LogitsSpec(frozenset(["logits"])) if self._predicts_tokens else super().logits_spec(picked)
-
-    def axes_of(self, batch: Batch) -> list[InputAxis]:
-        sizes = self._signature.largest_sizes(batch)
-        axes = []
-        for axis in super().axes_of(batch):
-            doubled = self._signature.largest_sizes(axis.resized(2 * axis.size))
-            rooms = [largest / size for (size, largest), (new, _) in zip(sizes, doubled, strict=True) if new != size]
-            room = min(rooms, default=1)
-            if room > 1:
-                axes.append(replace(axis, limit=None if room == math.inf else round(room * axis.size)))
-        return axes
 
 
 def load(path: Path, inputs: InputOptions, label: str) -> LoadedModel:
@@ -52,7 +30,8 @@ def load(path: Path, inputs: InputOptions, label: str) -> LoadedModel:
             f"{label} takes tensors. Give them as data, in .npz or .safetensors files, or give no inputs."
         )
     export = read_export(path, label)
-    task = ExportTask(export.module.exported_program.signature, export.class_name)
+    task = _task_of(export.class_name)
+    task.free_axes = partial(_dynamic_axes, export.module.exported_program.signature)
     model = LoadedModel(TorchModel(export.module, label), (), label, task, unread=unknown_types(export))
     if export.assumed_types:
         note = f"The file does not show the type at {_places_of(export.assumed_types)}. It was taken as the model's."
@@ -83,3 +62,25 @@ def unknown_types(export: Export) -> tuple[Skipped, ...]:
 
 def _places_of(nodes: list[Node]) -> str:
     return first_of(list(dict.fromkeys(node.line or node.name for node in nodes)))
+
+
+def _task_of(class_name: str) -> Task:
+    """The task that the original's class implies. Only transformers' are known to give what their names say."""
+    if not class_name.startswith("transformers."):
+        return Task()
+    if class_name.endswith(_LANGUAGE_MODELS):
+        return LogitsTask()
+    return EmbeddingTask(Processors()) if class_name.endswith("Model") else Task()
+
+
+def _dynamic_axes(signature: Signature, batch: Batch, axes: list[InputAxis]) -> list[InputAxis]:
+    """Those of the axes that were exported as dynamic, each with the largest size that the graph accepts."""
+    sizes = signature.largest_sizes(batch)
+    dynamic = []
+    for axis in axes:
+        doubled = signature.largest_sizes(axis.resized(2 * axis.size))
+        rooms = [largest / size for (size, largest), (new, _) in zip(sizes, doubled, strict=True) if new != size]
+        room = min(rooms, default=1)
+        if room > 1:
+            dynamic.append(replace(axis, limit=None if room == math.inf else round(room * axis.size)))
+    return dynamic

@@ -32,7 +32,7 @@ class FunctionModule(nn.Module):
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
-        held = {_OWNER: function.__self__} if inspect.ismethod(function) else _variables_of(function)
+        held = {_OWNER: function.__self__} if inspect.ismethod(function) else variables_of(function)
         self.label: str = function.__name__
         self._function = function.__func__ if inspect.ismethod(function) else function
         self._is_method = inspect.ismethod(function)
@@ -63,7 +63,7 @@ class FunctionModule(nn.Module):
         return function(*args, **kwargs)
 
 
-def _variables_of(function: Callable[..., Any]) -> dict[str, Any]:
+def variables_of(function: Callable[..., Any]) -> dict[str, Any]:
     """What a function's free and global names stand for."""
     if not inspect.isfunction(function):
         return {}

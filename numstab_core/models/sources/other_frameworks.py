@@ -1,6 +1,5 @@
 """Tells the owner of a JAX or Keras model how to get a verdict on it."""
 
-import inspect
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
@@ -9,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from numstab_core.base.errors import NumstabError
+from numstab_core.models.sources.functions import variables_of
 
 _JAX, _KERAS = "JAX", "Keras or TensorFlow"
 _FRAMEWORK_OF_PACKAGE = {
@@ -23,14 +23,14 @@ def check_is_of_no_other_framework(model: Any) -> None:
     """Raise NumstabError for a model, or a function, of JAX or Keras. Keras on torch makes modules, and those pass."""
     if isinstance(model, nn.Module):
         return
-    packages = [kind.__module__ for kind in type(getattr(model, "__self__", model)).__mro__]
-    if inspect.isfunction(model):
-        variables = inspect.getclosurevars(model)
-        for value in (*variables.nonlocals.values(), *variables.globals.values()):
-            if not isinstance(value, nn.Module):
-                packages.append(value.__name__ if isinstance(value, ModuleType) else type(value).__module__)
-    for package in packages:
-        _refuse(_FRAMEWORK_OF_PACKAGE.get(package.partition(".")[0]), "This is")
+    for value in (getattr(model, "__self__", model), *variables_of(model).values()):
+        if isinstance(value, nn.Module):
+            continue
+        packages = (
+            [value.__name__] if isinstance(value, ModuleType) else [kind.__module__ for kind in type(value).__mro__]
+        )
+        for package in packages:
+            _refuse(_FRAMEWORK_OF_PACKAGE.get(package.partition(".")[0]), "This is")
 
 
 def check_is_no_other_frameworks_file(places: Sequence[Path | str]) -> None:

@@ -65,5 +65,6 @@ class OutputOptions:
             task = _TASK_OF_OUTPUT_KIND[self.output_kind](guessed_task.processors)
             task.has_float_indices = guessed_task.has_float_indices
             task.has_fixed_sizes = guessed_task.has_fixed_sizes
+            task.free_axes = guessed_task.free_axes
         task.metric = self.metric
         return task

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -42,6 +42,8 @@ class Task:
     generated_batches: int | None = 0  # how many batches each side generates for; None is all
     focus: Focus | None = None  # a slice whose error counts as harm, beside the whole output's
     has_fixed_sizes = False  # whether the model declares that its inputs cannot be larger, as a graph may
+    # For a model that declares which axes are free: keeps those of a batch's axes, each with its limit.
+    free_axes: Callable[[Batch, list[InputAxis]], list[InputAxis]] | None = None
     has_float_indices = False  # whether large whole floats among its outputs are indices, as a graph's often are
     picture_outputs: frozenset[str] = frozenset()  # by name. They have values from -1 to 1, and are scored by PSNR.
 
@@ -127,7 +129,8 @@ class Task:
         limit = token_limit(self.processors, self.style)
         if picture_sizes.has_pictures_and_text(batch):
             return picture_sizes.axes_of(batch, self.processors, limit)
-        return input_sizes.axes_of(batch, limit)
+        axes = input_sizes.axes_of(batch, limit)
+        return self.free_axes(batch, axes) if self.free_axes else axes
 
     def focused_on(self, part: OutputSlice, batch: Batch) -> "Task":
         """The same task with this slice's error added to the harm, so that blame and searches look there."""

@@ -40,6 +40,8 @@ def separate_uses(nodes: list[Node], casts: list[Node]) -> list[Node]:
             if user.name == "type_as" and user.arguments["other"] == result and not reading.is_type_of_result(user):
                 user.arguments["other"] = operand
                 users[operand.name].add(user)
+                if user.arguments["self"] != result:
+                    continue
             # Beside a wide operand, a narrow one is widened anyway. So taking it as narrow is exact, or else strict.
             if use is _Use.OPERAND or (use is _Use.EITHER and widens and _combines_tensors(user)):
                 user.redirect(result, operand)
