@@ -189,6 +189,7 @@ def _convert_to_gguf(
     from numstab_core.exporters.gguf.planning import check_before_loading
     from numstab_core.models.sources.model_source import ModelSource
     from numstab_core.models.sources.open_model import open_model
+    from numstab_core.models.sources.text_only import GGUF_HAS_NO_VISION, text_only
     from numstab_core.models.tasks.registry import OutputOptions
 
     model_source = ModelSource.of(source)
@@ -196,7 +197,10 @@ def _convert_to_gguf(
     from numstab_core.analyses.convert import gguf_file  # it needs the gguf extra, which has now been checked
 
     by_pattern = gguf_file.parse_gguf_formats(format)
-    model = open_model(model_source, replace(input_options, apart=True), OutputOptions(), RunOptions(), progress)
+    input_options = replace(input_options, apart=True, with_built_in_pictures=False)
+    model = text_only(
+        open_model(model_source, input_options, OutputOptions(), RunOptions(), progress), GGUF_HAS_NO_VISION
+    )
     return gguf_file.convert_to_gguf(model, destination, by_pattern, overflow, template, progress)
 
 

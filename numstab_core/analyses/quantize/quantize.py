@@ -40,13 +40,14 @@ from numstab_core.models.inputs.prompt import DataPath, InputOptions
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.models.sources.model_source import ModelSource
 from numstab_core.models.sources.open_model import open_model
+from numstab_core.models.sources.text_only import GGUF_HAS_NO_VISION, text_only
 from numstab_core.models.tasks.registry import OutputOptions
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.rules.outputs import main_figures, shortfalls, too_little_data
 
 QUANTIZE_RUN_OPTIONS = RunOptions(candidates=0)
-# The long built-in text repeats the others, so holding it out would prove nothing.
-QUANTIZE_INPUTS = InputOptions(apart=True, with_long_text=False)
+# The long built-in text repeats the others, so holding it out would prove nothing. Drawings would crowd out the text.
+QUANTIZE_INPUTS = InputOptions(apart=True, with_long_text=False, with_built_in_pictures=False)
 _AIMS = (0.98, 0.85, 0.6)  # shares of a KL budget. The next is taken if the loaded folder misses what the mix met.
 
 
@@ -175,6 +176,8 @@ def quantize_loaded(
 def _quantizer_for(
     model: LoadedModel, settings: QuantizeSettings, scratch_parent: Path, template: DataPath | None = None
 ) -> Iterator[Quantizer]:
+    if settings.is_for_gguf:
+        model = text_only(model, GGUF_HAS_NO_VISION)
     with isolated(CPU), output.scratch_folder_in(scratch_parent) as scratch:
         yield Quantizer(model, settings, scratch, template)
 
