@@ -2,8 +2,10 @@
 
 import json
 
+import numpy as np
 import torch
 import transformers
+from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 SPECIAL = [
@@ -28,7 +30,8 @@ QWEN_IDS = {
     "vision_end_token_id": ID["<|vision_end|>"],
 }
 QWEN_PIXELS = {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 8, "min_pixels": 256, "max_pixels": 4096}
-QWEN_PICTURE = "<|vision_start|><|image_pad|><|vision_end|>"
+_PAD = "<|image_pad|>"
+QWEN_PICTURE = f"<|vision_start|>{_PAD}<|vision_end|>"
 TILES = {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}}
 
 
@@ -128,3 +131,35 @@ def saved(folder, family, change=None, seed=0):
     if picture:
         (folder / "chat_template.json").write_text(json.dumps({"chat_template": template_with(picture)}))
     return model
+
+
+def photo(seed, size=(48, 40)):
+    pixels = np.random.default_rng(seed).integers(0, 256, (5, 6, 3), np.uint8)
+    return Image.fromarray(pixels).resize(size)
+
+
+def photos_in(folder, count):
+    """Pictures that are also in `folder`, as 0.png and so on."""
+    folder.mkdir(exist_ok=True)
+    for seed in range(count):
+        photo(seed).save(folder / f"{seed}.png")
+    return [photo(seed) for seed in range(count)]
+
+
+def chat_batch(folder, family, parts):
+    """What transformers makes of one turn of the user's, whose `parts` are texts and pictures."""
+    pictures = [part for part in parts if not isinstance(part, str)]
+    if not family.startswith("qwen"):
+        # SmolVLM's own processor needs torchvision, and lays pictures out as Idefics3's does.
+        kind = transformers.Idefics3Processor if family == "smolvlm" else transformers.AutoProcessor
+        content = [{"type": "text", "text": p} if isinstance(p, str) else {"type": "image", "image": p} for p in parts]
+        options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+        return dict(kind.from_pretrained(folder).apply_chat_template([{"role": "user", "content": content}], **options))
+    # So does Qwen's, which gives a token to each square of four patches.
+    pixels = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)(pictures, return_tensors="pt")
+    counts = iter((pixels["image_grid_thw"].prod(1) // 4).tolist())
+    spelled = (p if isinstance(p, str) else QWEN_PICTURE.replace(_PAD, _PAD * next(counts)) for p in parts)
+    text = tokenizer_of(family)(
+        f"<s>user:{''.join(spelled)}</s>assistant:", add_special_tokens=False, return_tensors="pt"
+    )
+    return {**text, **pixels, "mm_token_type_ids": (text["input_ids"] == ID[_PAD]).long()}
