@@ -65,7 +65,7 @@ def test_an_overflow_in_each_half_is_named_and_force_upcast_hides_neither(overfl
     run = ns.trace(folder)
     assert run.verdict == "unsafe"
     blamed = {finding.module for finding in run.findings if finding.kind == "overflow"}
-    assert {"encoder.mid_block.resnets.1.conv2", "decoder.up_blocks.1.resnets.1.conv2"} <= blamed
+    assert {"encoder.down_blocks.1.resnets.0.conv2", "decoder.up_blocks.1.resnets.0.conv2"} <= blamed
     assert "force_upcast" in str(run)
 
     pictures = run.details["diffusion"]["pictures"]
@@ -109,7 +109,7 @@ def test_a_fix_is_written_as_a_folder_that_holds_on_a_larger_picture(overflowing
     assert not copy.deepcopy(vae).half()(pixels.half()).sample.isfinite().any()
     for fixed in (written, code["apply"](copy.deepcopy(vae))):
         assert not fixed.config.force_upcast
-        assert psnr(vae(pixels).sample, fixed(pixels.half()).sample) > 50
+        assert psnr(vae(pixels).sample, fixed(pixels.half()).sample) > 55
     assert str(tmp_path.parent) not in (tmp_path / "fixed" / "config.json").read_text()
     assert ns.diff(folder, tmp_path / "fixed").verdict == "safe"
 

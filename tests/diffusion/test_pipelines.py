@@ -61,31 +61,52 @@ def test_an_overflow_at_one_timestep_is_named_beside_one_in_the_vae(faulty):
     run = ns.trace(faulty[1], PROMPT)
     assert run.verdict == "unsafe"
     blamed = {finding.module for finding in run.findings if finding.kind == "overflow"}
-    assert {"unet.down_blocks.0.resnets.0.time_emb_proj", "vae.decoder.up_blocks.1.resnets.1.conv2"} <= blamed
+    assert {"unet.down_blocks.0.resnets.0.time_emb_proj", "vae.decoder.up_blocks.1.resnets.0.conv2"} <= blamed
     steps = run.details["diffusion"]["steps"]
     assert [step["timestep"] for step in steps if math.isnan(step["sqnr_db"])] == [FAULTY_TIMESTEP]
     assert f"only at timestep {FAULTY_TIMESTEP}" in str(run)
     assert run.details["diffusion"]["pictures"]["not_finite"] == 1
 
 
-def test_one_fix_mends_both_components_as_code_and_as_a_folder(faulty, tmp_path):
+def on_other_noise(pipeline, dtype):
+    noise = torch.randn(1, 4, 16, 16, generator=torch.Generator().manual_seed(7)).to(dtype)
+    return pipeline("two dogs", num_inference_steps=6, latents=noise, output_type="np").images[0]
+
+
+def test_one_fix_mends_both_components(faulty):
     pipeline, folder = faulty
     plan = ns.plan(folder, PROMPT)
-    assert (plan.met, plan.fixes[0].kind, plan.fixes[0].format) == (True, "rescale", "fp16")
+    assert (plan.met, plan.fixes[0].format) == (True, "fp16")
     assert {name.split(".")[0] for name in plan.fixes[0].modules} == {"unet", "vae"}
+
+    expected = on_other_noise(pipeline, torch.float32)
+    assert np.isnan(on_other_noise(copy.deepcopy(pipeline).to(torch.float16), torch.float16)).all()
+    passing = [fix for fix in plan.fixes if fix.met and fix.format == "fp16"]
+    assert {fix.kind for fix in passing} == {"rescale", "keep"}
+    for fix in passing:
+        code = {}
+        exec(fix.code, code)  # noqa: S102
+        assert rms(expected, on_other_noise(code["apply"](copy.deepcopy(pipeline)), torch.float16)) < 0.01
+    with pytest.raises(NumstabError, match="Use its code instead"):  # at other timesteps, the norm's epsilon matters
+        ns.convert(folder, folder.with_name("fixed"), plan=plan)
+
+
+def test_a_fixed_pipeline_is_a_whole_folder_with_its_safety_checker(tmp_path):
+    pipeline = tiny.seeded(tiny.stable_diffusion)
+    tiny.plant_large_stream(pipeline.vae.decoder, 3e5)
+    folder = saved(pipeline, tmp_path / "original")
+    tiny.text_encoder().save_pretrained(folder / "safety_checker")
+    index = json.loads((folder / "model_index.json").read_text())
+    index["safety_checker"] = ["stable_diffusion", "StableDiffusionSafetyChecker"]
+    (folder / "model_index.json").write_text(json.dumps(index))
+
+    plan = ns.plan(folder, PROMPT)
+    assert "Not run: its safety_checker" in plan.evidence
     assert ns.convert(folder, tmp_path / "fixed", plan=plan, inputs=PROMPT).verdict == "safe"
-
-    code = {}
-    exec(plan.code, code)  # noqa: S102
-    written = diffusers.DiffusionPipeline.from_pretrained(tmp_path / "fixed", dtype=torch.float16)
-    noise = torch.randn(1, 4, 16, 16)
-
-    def picture(pipeline, dtype):
-        return pipeline("two dogs", num_inference_steps=6, latents=noise.to(dtype), output_type="np").images[0]
-
-    assert np.isnan(picture(copy.deepcopy(pipeline).to(torch.float16), torch.float16)).all()
-    for fixed in (written, code["apply"](copy.deepcopy(pipeline))):
-        assert rms(picture(pipeline, torch.float32), picture(fixed, torch.float16)) < 0.01
+    for name in ("model_index.json", "safety_checker/model.safetensors", "scheduler/scheduler_config.json"):
+        assert (tmp_path / "fixed" / name).read_bytes() == (folder / name).read_bytes()
+    written = diffusers.DiffusionPipeline.from_pretrained(tmp_path / "fixed", dtype=torch.float16, safety_checker=None)
+    assert rms(on_other_noise(pipeline, torch.float32), on_other_noise(written, torch.float16)) < 0.01
 
 
 def test_the_sampled_pictures_are_those_of_each_pipelines_own_loop():

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from numstab_core.analyses.plan import fix_kinds
 from numstab_core.analyses.plan.fix_search import Description, Proposal
-from numstab_core.analyses.plan.keep_search import SearchContext, search_fp32_modules
+from numstab_core.analyses.plan.keep_search import AIM, SearchContext, search_fp32_modules
 from numstab_core.analyses.plan.leads import Leads
 from numstab_core.analyses.plan.rescaling import find_rescale
 from numstab_core.analyses.plan.saved_plan import HEADROOM_BITS
@@ -22,7 +22,6 @@ from numstab_core.engine.precision import Precision, other_16_bit_format
 from numstab_core.engine.tracing.blame import assign_blame
 from numstab_core.engine.tracing.op_trace import Baseline, TracedRun
 from numstab_core.numerics.measures import headroom_bits
-from numstab_core.results.outcome import Outcome
 from numstab_core.results.sites import Site
 from numstab_core.rules.task_measures import LIMITS
 
@@ -88,38 +87,38 @@ class ModuleSearch:
         self.overflow_in_reference = self.overflow_in_reference or plain.overflow_in_reference()
         proposals = [_proposal(plain)]
         limits = trials.limits
-        if _proposal(plain).headroom_bits < HEADROOM_BITS or not plain.outcome.scored:
-            for rescaled, outcome in self._rescalings(plain, widest, trials, leads):
-                works = trials.budget.used(outcome) <= 1
-                if works or outcome.harm < plain.outcome.harm:
-                    proposals[1:] = [rescaled]
-                if works:
-                    limits = limits._replace(last_resort=0)
-                    break
+        is_out_of_range = _proposal(plain).headroom_bits < HEADROOM_BITS or not plain.outcome.scored
+        rescaled = self._rescaled(plain, widest, leads) if is_out_of_range else None
+        if rescaled:
+            outcome = trials.baseline.measure(rescaled.precision)
+            works = trials.budget.used(outcome) <= 1
+            if works or outcome.harm < plain.outcome.harm:
+                proposals.append(rescaled)
+            if works:  # then nothing that the last resort could find is cheaper
+                limits = limits._replace(last_resort=0)
         searching = SearchContext(self._structure, trials.budget, trials.trace, trials.culprits, trials.shortfall)
         keeping, why_none = search_fp32_modules(searching, plain, *limits)
         if keeping:
             proposals.append(_proposal(keeping))
         return proposals, why_none
 
-    def _rescalings(
-        self, plain: TracedRun, widest: TracedRun, trials: "_Trials", leads: Leads
-    ) -> Iterator[tuple[Proposal, Outcome]]:
-        """The rescalings to try, the more convenient first, each with its outcome on the traced batches."""
+    def _rescaled(self, plain: TracedRun, widest: TracedRun, leads: Leads) -> Proposal | None:
+        """A rescaling that has room for the peaks on all the searched batches, and on larger ones."""
+        model, batches = self._model, leads.plain_cast.batches
         peaks: dict[Site, float] = {}
-        for execution in self._model.under(widest.precision).run(leads.plain_cast.batches):
+        for execution in model.under(widest.precision).run(batches):
             peaks |= {site: peak for site, peak in execution.peaks.items() if peak > peaks.get(site, 0.0)}
         on_all_batches = widest.with_peaks(peaks).with_room_for(leads.forecast_peaks)
         found = find_rescale(self._structure, on_all_batches, plain.precision.narrow)
         if found is None:
-            return
-        exact, headroom = found
-        rescales = [exact]
-        if self._is_for_diffusers:  # its folders cannot hold epsilons, which are next to nothing beside such values
-            rescales.insert(0, replace(exact, epsilons=(), settings=()))
-        for rescale in rescales:
-            precision = replace(plain.precision, rescale=rescale)
-            yield Proposal(precision, headroom, frozenset(plain.counted_sites())), trials.baseline.measure(precision)
+            return None
+        rescale, headroom = found
+        precision = replace(plain.precision, rescale=rescale)
+        if self._is_for_diffusers:  # its folders cannot hold epsilons, which may be nothing beside such large values
+            foldable = replace(precision, rescale=replace(rescale, epsilons=(), settings=()))
+            if leads.budget.used(measure(model, model.under(foldable), leads.task, batches)) <= AIM:
+                precision = foldable
+        return Proposal(precision, headroom, frozenset(plain.counted_sites()))
 
 
 class _Trials:
