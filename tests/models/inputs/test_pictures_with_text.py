@@ -88,8 +88,10 @@ def test_text_beside_data_is_refused_where_it_would_be_ignored(tmp_path):
 
 
 def test_a_template_gets_content_in_the_form_that_it_reads():
-    by_role = """{% for m in messages %}{% if m.role == 'system' %}{{ '[' + m.content + ']' }}{% else %}
-        {{- m.content | selectattr('type', 'equalto', 'text') | map(attribute='text') | join }}{% endif %}{% endfor %}"""
+    by_role = (
+        "{% for m in messages %}{% if m.role == 'system' %}{{ '[' + m.content + ']' }}{% else %}"
+        "{{ m.content | selectattr('type', 'equalto', 'text') | map(attribute='text') | join }}{% endif %}{% endfor %}"
+    )
     strings = "{% for m in messages %}{{ m.content }};{% endfor %}"
     with_picture = {"role": "user", "content": "a", "parts": [{"type": "image"}, {"type": "text", "text": "a"}]}
     # One template, to start one process. The first turn's name picks how it behaves.

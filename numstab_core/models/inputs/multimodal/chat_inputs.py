@@ -139,7 +139,7 @@ def _batch(
     if first_token and text.startswith(first_token):  # else the tokenizer would add it again
         options["add_special_tokens"] = False
     batch = processed(processor, [text], pictures, origin, **options)
-    if not (batch["input_ids"] == processors.picture_token_id).any():
+    if processors.picture_token_id not in batch["input_ids"][0].tolist():
         raise NumstabError(
             f"{origin} has no place for its picture in the chat template of {processors.label}. "
             "Put the picture in a turn of the user's, or use the template that came with the model."

@@ -46,12 +46,13 @@ def joint_processor(processors: Processors) -> Any:
 
 def _class_of(processors: Processors) -> Any:
     """The class that the settings name, or else the usual one for the config. It is always transformers' own."""
-    import transformers  # it is slow to import
-    from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
+    import transformers.models.auto.processing_auto  # it is slow to import
 
+    auto: Any = transformers.models.auto.processing_auto
+    known = auto.PROCESSOR_MAPPING_NAMES  # by model type
     name = processors.joint_settings.get("processor_class")
-    if name not in PROCESSOR_MAPPING_NAMES.values():
-        name = PROCESSOR_MAPPING_NAMES.get(processors.config.model_type)
+    if name not in known.values():
+        name = known.get(processors.config.model_type)
     if name is None:
         raise NumstabError(f"transformers has no processor for {processors.label}. Give its inputs as arrays.")
     return getattr(transformers, _STAND_INS.get(name, name))

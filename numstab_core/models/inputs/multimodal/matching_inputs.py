@@ -32,8 +32,9 @@ def matching_inputs(processors: Processors, options: InputOptions, data: DataExa
     try:
         processor = joint_processor(processors)
     except NumstabError as error:
+        kind = (processors.config.architectures or ["model like CLIP"])[0]
         raise NumstabError(
-            f"numstab cannot make the inputs of {processors.label}. {error} An .npz file of them will do as data."
+            f"numstab cannot make the inputs of a {kind}. {error} Or give an .npz file as data."
         ) from error
     given = given_inputs(options, data)
     named = (picture for example in given.examples for picture in example.pictures)

@@ -24,7 +24,8 @@ _ADDRESS = re.compile(r"[a-z][\w+.-]+://|//|\\\\", re.IGNORECASE)
 
 def without_picture_column(values: dict[str, Any]) -> tuple[dict[str, Any], list[Any]]:
     """Split a row into its other columns, and the entries of the one that lists its pictures."""
-    others, entries = {}, []
+    others = {}
+    entries: list[Any] = []
     for name, value in values.items():
         column = name.strip().lower()
         if column in _COLUMNS or (column == _FILE_COLUMN and str(value).lower().endswith(PICTURE_SUFFIXES)):
