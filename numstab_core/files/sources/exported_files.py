@@ -9,7 +9,7 @@ from numstab_core.files.sources.grouping import LOADED_NAMES
 from numstab_core.files.sources.onnx_files import is_graph
 
 HOW_TO_EXPORT = """\
-program = torch.export.export(model.eval(), example_inputs)
+program = torch.export.export(model, (x,))
 torch.export.save(program, "model.pt2")"""
 
 

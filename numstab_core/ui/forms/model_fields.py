@@ -121,7 +121,7 @@ def _subject_field(prefix: str, examples: Sequence[str], title: str) -> SourceSp
         label = "Its config, tokenizer and weights, or an .onnx or .pt2 file"
         upload = uploading.upload_field(f"{prefix}:files", label, several=True, folders=True)
         if upload is None:
-            st.caption("These two lines make a .pt2 file of your own torch module.")
+            st.caption("To make a .pt2 file of your own torch module, put it in eval mode, and give it a real input.")
             st.code(HOW_TO_EXPORT)
         return SourceSpec(upload=upload)
     allows_paths = this_tab().service.access.allows_local_paths

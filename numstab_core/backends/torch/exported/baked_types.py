@@ -12,12 +12,13 @@ import torch
 
 from numstab_core.backends.torch.exported.cast_aliases import separate_uses
 from numstab_core.backends.torch.exported.nodes import Node, Value, dtype_numbered, with_branches
+from numstab_core.backends.torch.exported.source_lines import NAMES_FLOAT32, arguments_text
 from numstab_core.engine.name_guesses import EPSILON_ATTRIBUTES
 
 _FLOAT32 = torch.finfo(torch.float32)
 _LIMITS = {_FLOAT32.min: "min", _FLOAT32.max: "max", _FLOAT32.eps: "eps", _FLOAT32.tiny: "tiny"}
-_NAMES_FLOAT32 = re.compile(r"\bfloat32\b|\btorch\.float\b|\bFloatTensor\b")
-_NAMES_A_TENSOR = re.compile(r"([\w.]*)\.dtype\b|\.to\((?!\w*d?type\b)(self\.[\w.]*weight|[a-z]\w?)\)")
+_NAMES_A_TENSOR = re.compile(r"([\w.]*)\.dtype\b|^\(([\w.]+)\)$")  # or `.to(x)`
+_NAMES_A_VARIABLE = re.compile(r"\((dtype=)?\w+\)")
 _EPSILON = re.compile(rf"\bself\.({'|'.join(EPSILON_ATTRIBUTES)})\b")
 _CASTS = ("to", "to_copy")
 _TO = "torch.ops.aten.to.dtype"
@@ -102,18 +103,17 @@ class TypeRestorer:
         return [*call[:-1], cast, last]
 
     def _restore_dtype(self, node: Node, nodes: list[Node], has_widened: bool) -> None:
-        code = node.code if node.is_on_its_line else ""
-        names_a_tensor = _NAMES_A_TENSOR.search(code)
-        may_cast_back = node.name in _CASTS and has_widened
-        names_a_variable = may_cast_back and re.search(r"\.(to|type)\((dtype=)?\w+\)", code)
-        if _NAMES_FLOAT32.search(code) and not (may_cast_back and self._ends_a_round_trip(node, nodes)):
+        text = arguments_text(node, with_branches(nodes))
+        text = text.rpartition("dtype=")[2] if "," in text else text  # other arguments may have casts of their own
+        is_cast = node.name in _CASTS
+        if NAMES_FLOAT32.search(text):
             return
-        if names_a_tensor or names_a_variable:
-            node.arguments["dtype"] = TypeOf(self._named_tensor(node, nodes))
+        if self._names_a_tensor(text, node) or (is_cast and has_widened and _NAMES_A_VARIABLE.fullmatch(text)):
+            node.arguments["dtype"] = TypeOf(self._named_tensor(text, node, nodes))
             return
-        is_first_cast = node.name in _CASTS and self._float_operand(node) and not has_widened
         self._guess_at(node)
-        if self._is_from_library(node) or not is_first_cast:  # which most often widens
+        is_first_cast = is_cast and self._float_operand(node) and not has_widened  # which most often widens
+        if self._is_from_library(node) or not is_first_cast:
             node.arguments["dtype"] = TypeOf(None)
 
     def _guess_at(self, node: Node) -> None:
@@ -123,27 +123,30 @@ class TypeRestorer:
         """Gives a type to a tensor that the source makes from numbers, by `torch.tensor` or by assigning to a part."""
         if not self._float_operand(node):
             return
-        code = node.code if node.is_on_its_line else ""
+        code = arguments_text(node, with_branches(nodes))
         if node.function == "__setitem__" and following:
             written = self._float_operand(following[0])
             node.arguments["dtype"] = TypeOf(None if written == Value(node.results[0]) else written)
-        elif _NAMES_FLOAT32.search(code):
+        elif NAMES_FLOAT32.search(code):
             return
-        elif node.function == "new_tensor" or _NAMES_A_TENSOR.search(code):
-            node.arguments["dtype"] = TypeOf(self._named_tensor(node, nodes))
+        elif node.function == "new_tensor" or self._names_a_tensor(code, node):
+            node.arguments["dtype"] = TypeOf(self._named_tensor(code, node, nodes))
         elif not code or "dtype" in code or code.count("(") > code.count(")"):
             self._guess_at(node)
             node.arguments["dtype"] = TypeOf(None)
 
     def _restore_limits(self, node: Node, nodes: list[Node]) -> None:
-        if _NAMES_FLOAT32.search(node.code):
+        if re.search(r"finfo\(torch\.float(32)?\)", node.code):
             return
+        numbers = [value for value in node.arguments.values() if isinstance(value, float)]
+        if "finfo(" in node.code and any(0 < abs(number) < 1e-4 and number not in _LIMITS for number in numbers):
+            self.unknown.append(node)  # it may be a multiple of an epsilon
         for name, value in node.arguments.items():
             limit = _LIMITS.get(value) if isinstance(value, float) else None
             if limit is None:
                 continue
-            if "finfo" in node.code and _NAMES_A_TENSOR.search(node.code):
-                source = self._named_tensor(node, nodes) or self._float_operand(node)
+            if "finfo" in node.code and self._names_a_tensor(node.code, node):
+                source = self._named_tensor(node.code, node, nodes) or self._float_operand(node)
             else:
                 source = self._float_operand(node)
                 self._guess_at(node)
@@ -159,9 +162,19 @@ class TypeRestorer:
     def _is_float32(self, name: str) -> bool:
         return name in self._tensors and dtype_numbered(self._tensors[name]["dtype"]) is torch.float32
 
-    def _named_tensor(self, node: Node, nodes: list[Node]) -> Value | None:
-        """The tensor whose type the node's line names: a weight, or a variable that the same call has assigned to."""
-        match = _NAMES_A_TENSOR.search(node.code)
+    def _names_a_tensor(self, text: str, node: Node) -> bool:
+        """Whether the source takes the type from a tensor, and not from a setting such as `self.dtype`."""
+        match = _NAMES_A_TENSOR.search(text)
+        if match is None or (match[2] and not node.target.endswith("to.device")):  # which `.to(x)` becomes
+            return False
+        variable = match[1] or match[2] or ""
+        if variable.partition(".")[0] == "self":
+            return self._named_tensor(text, node, []) is not None
+        return variable not in ("config", "cfg", "args")
+
+    def _named_tensor(self, text: str, node: Node, nodes: list[Node]) -> Value | None:
+        """The tensor whose type a node's source names: a weight, or a variable that the same call has assigned to."""
+        match = _NAMES_A_TENSOR.search(text)
         variable = (match[1] or match[2] or "") if match else ""
         if variable.startswith("self."):
             owner = node.scopes[-1].path if node.scopes else ""
@@ -179,16 +192,6 @@ class TypeRestorer:
                 is_float = dtype_numbered(self._tensors[earlier.results[0]]["dtype"]).is_floating_point
                 return Value(earlier.results[0]) if is_float else None
         return None
-
-    def _ends_a_round_trip(self, node: Node, nodes: list[Node]) -> bool:
-        """Whether it is the cast back in a line such as `x.to(torch.float32).softmax(-1).to(x.dtype)`."""
-        last_type = node.code.rpartition(f".{node.function}(")[2]
-        if _NAMES_FLOAT32.search(last_type):
-            return False
-        on_line = (
-            other for other in with_branches(nodes) if (other.frames, other.scopes) == (node.frames, node.scopes)
-        )
-        return [other for other in on_line if other.function == node.function][-1] is node
 
     def _is_from_library(self, node: Node) -> bool:
         return (node.scopes[-1].class_name if node.scopes else self._model_class).startswith(_LIBRARIES)

@@ -115,10 +115,9 @@ class Interpreter:
         inputs = [self.resolved(Value(name)) for name in body.inputs]
         with unwatched():
             float_count = sum(map(is_real, inputs))
-            possible_mains = float_count or sum(isinstance(value, Tensor) for value in inputs)
             like = [torch.empty(0, dtype=self._dtype)] if body.asks_for_its_type and not float_count else []
-        # Of several, the file does not say which came first. A diff leaves a list alone, and so cannot mix them up.
-        main = inputs[0] if possible_mains == 1 else inputs[:1]
+        # The file does not say which input came first. A diff leaves a list alone, and so cannot mix them up.
+        main = inputs[0] if float_count == 1 else inputs[:1]
         return self._model.get_submodule(body.path)(main, inputs[1:], like, body)
 
     def _compute(self, node: Node) -> Any:

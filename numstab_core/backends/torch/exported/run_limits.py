@@ -21,6 +21,7 @@ from numstab_core.base.phrases import duration_text, size_text
 from numstab_core.engine.ops import op_names
 from numstab_core.files import limits
 
+_MOST_PIECES = 100_000  # that one op may cut a tensor into. Each takes memory, though it holds no values.
 _SMALL_BYTES = 1 << 14  # a result up to this size is not worth adding up what is held
 _FASTEST_FLOPS = {
     "cpu": 1e12,
@@ -111,6 +112,8 @@ def _cost_of(node: Node, args: list[Any], kwargs: dict[str, Any]) -> _Cost:
     if node.name == "repeat_interleave" and node.target.endswith("Tensor"):
         repeated, repeats = args[0], args[min(1, len(args) - 1)]
         return _Cost(8 * repeated.numel() * int(repeats.max()) if repeats.numel() else 0)
+    if node.name in ("unbind", "split", "chunk", "tensor_split") and _piece_count(node, args) > _MOST_PIECES:
+        raise RuntimeError(f"{node.name} would make more than {_MOST_PIECES:,} tensors")
     if node.name in ("index", "index_put"):  # a mask stands for the indices of its true values
         indices = [
             part
@@ -125,6 +128,17 @@ def _cost_of(node: Node, args: list[Any], kwargs: dict[str, Any]) -> _Cost:
     if isinstance(cost, Exception):
         raise RuntimeError(f"{node.name} cannot take its arguments: {one_line(cost)}")
     return cost
+
+
+def _piece_count(node: Node, args: list[Any]) -> int:
+    """At most how many pieces an op cuts its operand into."""
+    if node.name == "unbind":
+        return int(args[0].shape[args[1] if len(args) > 1 else 0])
+    if not isinstance(args[1], int):  # a list, which is no longer than the file
+        return args[1].numel() if isinstance(args[1], Tensor) else len(args[1])
+    if node.name == "split":
+        return int(args[0].shape[args[2] if len(args) > 2 else 0] // max(args[1], 1))
+    return args[1]
 
 
 def _is_mask(index: Any) -> bool:
@@ -156,7 +170,9 @@ def _without_values(value: Any) -> Any:
 class _Allocations(DispatchMode):
     """Finds the largest tensor that an op makes, also on the way to its result."""
 
-    largest = 0
+    def __init__(self) -> None:
+        super().__init__()
+        self.largest = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))

@@ -11,6 +11,7 @@ from torch import Tensor
 from numstab_core.backends.torch.exported.nodes import dtype_numbered
 from numstab_core.backends.torch.exported.size_expressions import parsed, symbols_in, value_of
 from numstab_core.backends.torch.workload import Batch
+from numstab_core.base.damaged import DamagedError
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import listed
 from numstab_core.engine.name_guesses import is_auxiliary_output
@@ -65,7 +66,8 @@ class Signature:
         described = module["module_call_graph"][0]["signature"]
         tuple_fields = module.get("treespec_namedtuple_fields", {})
         arguments = _nest(json.loads(described["in_spec"])[1], tuple_fields)
-        assert arguments is not None
+        if arguments is None:
+            raise DamagedError("it does not describe its arguments")
         self._arguments = arguments
         self._outputs = _nest(json.loads(described["out_spec"])[1], tuple_fields)
         positional, keywords = (list(nest.children) if nest else [] for nest in arguments.children.values())
@@ -115,7 +117,7 @@ class Signature:
 
     def largest_sizes(self, batch: Batch) -> list[tuple[int, float]]:
         """For each axis of each input: its size in the batch, and the largest that the graph accepts."""
-        sizes = []
+        sizes: list[tuple[int, float]] = []
         given = dict(zip(self.names, batch.args, strict=False)) | batch.kwargs
         for keys, spec in self._leaves.items():
             meta = self._tensors.get(_graph_name(spec)) if _is_variable(spec) else None

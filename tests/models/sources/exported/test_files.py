@@ -169,6 +169,18 @@ def test_an_op_that_would_pass_a_limit_never_starts(model, cause, tmp_path, monk
         ns.trace(exported(model(), tmp_path))
 
 
+class Unbinding(nn.Module):
+    def forward(self, x):
+        return sum(x.unbind(1))
+
+
+def test_nor_does_one_that_would_make_too_many_tensors(tmp_path, monkeypatch):
+    file = exported(Unbinding(), tmp_path)
+    monkeypatch.setattr(run_limits, "_MOST_PIECES", 11)
+    with pytest.raises(ns.NumstabError, match="unbind would make more than 11 tensors"):
+        ns.trace(file)
+
+
 def test_the_time_of_a_run_adds_up(file, monkeypatch):
     monkeypatch.setattr(limits, "GRAPH_SECONDS", 1e-6)
     with pytest.raises(ns.NumstabError, match="takes longer than"):

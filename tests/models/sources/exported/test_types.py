@@ -35,6 +35,16 @@ class WideningInVain(nn.Module):
         return ((wide - mean) * variance.rsqrt()).type_as(x)
 
 
+class TwoCastsOnOneLine(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale, self.shift = torch.full((32,), 1 / 300), torch.full((32,), 0.1)
+
+    def forward(self, x):
+        y = (self.scale.to(x.dtype) * x).sin() + self.shift.to(torch.float32)
+        return y.to(x)
+
+
 class Residual(nn.Module):
     def __init__(self):
         super().__init__()
@@ -75,7 +85,16 @@ class WithConstant(nn.Module):
         return torch.cond(scaled.sum() > 0, torch.sin, torch.cos, (scaled,)).to(x.dtype)
 
 
-NORMS = [Widening, WideningOnOneLine, WideningInVain, Residual, Masking, FollowingAWideValue, WithConstant]
+NORMS = [
+    TwoCastsOnOneLine,
+    Widening,
+    WideningOnOneLine,
+    WideningInVain,
+    Residual,
+    Masking,
+    FollowingAWideValue,
+    WithConstant,
+]
 
 
 @pytest.mark.parametrize("norm", NORMS)
@@ -116,8 +135,18 @@ class InAHelper(nn.Module):
         return normalised(x, x.dtype).type_as(x)
 
 
-def test_a_type_that_the_file_does_not_show_is_never_safe(tmp_path):
-    run = ns.trace(exported(Overflowing(InAHelper), tmp_path))
+class WithSetting(nn.Module):
+    """In 16 bits it hands fp32 to the next layer, which raises."""
+
+    dtype = torch.float32
+
+    def forward(self, x):
+        return (x / 500).to(self.dtype)
+
+
+@pytest.mark.parametrize("norm", [InAHelper, WithSetting])
+def test_a_type_that_the_file_does_not_show_is_never_safe(norm, tmp_path):
+    run = ns.trace(exported(Overflowing(norm), tmp_path))
     assert run.verdict != "safe"
     assert "does not say whether it stays float32" in run.checks[0].text
 
