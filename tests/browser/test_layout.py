@@ -60,7 +60,7 @@ def test_home_s_first_screen_has_the_upload_form_and_a_question_that_leads_to_it
     for part in (page.get_by_test_id("stFileUploaderDropzone"), question):
         expect(part).to_be_in_viewport(ratio=1)
     question.click()
-    expect(page.get_by_text("or an .onnx file")).to_be_visible()
+    expect(page.get_by_text("or an .onnx or .pt2 file")).to_be_visible()
 
 
 # Each text whose contrast with all that lies behind it is under 4.5, by WCAG's formula. Tiles have their own colours.

@@ -17,7 +17,7 @@ from numstab_core.engine.name_guesses import EPSILON_ATTRIBUTES
 
 _FLOAT32 = torch.finfo(torch.float32)
 _LIMITS = {_FLOAT32.min: "min", _FLOAT32.max: "max", _FLOAT32.eps: "eps", _FLOAT32.tiny: "tiny"}
-_NAMES_A_TENSOR = re.compile(r"([\w.]*)\.dtype\b|^\(([\w.]+)\)$")  # or `.to(x)`
+_NAMES_A_TENSOR = re.compile(r"([\w.]*)\.dtype\b|^\(([\w.]+)(?<!\.dtype)\)$")  # or `.to(x)`
 _NAMES_A_VARIABLE = re.compile(r"\((dtype=)?\w+\)")
 _EPSILON = re.compile(rf"\bself\.({'|'.join(EPSILON_ATTRIBUTES)})\b")
 _CASTS = ("to", "to_copy")

@@ -171,7 +171,7 @@ class _Allocations(DispatchMode):
     """Finds the largest tensor that an op makes, also on the way to its result."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.largest = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
