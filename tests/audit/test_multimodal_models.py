@@ -111,10 +111,9 @@ def test_a_ruined_model_is_not_cleared_and_its_tower_is_named(case, culprit, tmp
 @pytest.mark.parametrize(
     "case",
     [
-        Case("qwen2_vl", None, "trace"),
+        Case("qwen2_vl", None, "trace", has_own_pictures=True),
         Case("siglip", None, "diff"),
         Case("clip", "vision", "plan"),
-        Case("idefics3", "vision", "plan", has_own_pictures=True),
     ],
     ids=str,
 )

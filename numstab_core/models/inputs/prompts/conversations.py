@@ -95,7 +95,11 @@ def _part(part: Any, origin: str) -> dict[str, Any]:
     text = part.get("text") if isinstance(part, dict) else part
     if not isinstance(text, str):
         kind = part.get("type", "object") if isinstance(part, dict) else type(part).__name__
-        raise NumstabError(f"{origin} has a message with a part of type {kind}, and numstab can run only its text.")
+        if kind == "text":
+            raise NumstabError(
+                f"{origin} has a message with a text part that holds no text. Give it one, or remove it."
+            )
+        raise NumstabError(f"{origin} has a message with a part of type {kind}, which numstab cannot run.")
     return {"type": "text", "text": text}
 
 
