@@ -33,7 +33,7 @@ test-vllm: .venv/.installed-dev $(VLLM)/.installed
 
 audit: .venv/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.audit.rates $(ARGS)
-	NUMSTAB_AUDIT_SEED=$$(date +%s) NUMSTAB_AUDIT_CASES=3000 $(PYTEST) tests/audit/test_invariants.py tests/audit/test_stored_values.py
+	NUMSTAB_AUDIT_SEED=$$(date +%s) NUMSTAB_AUDIT_CASES=3000 $(PYTEST) tests/audit/test_invariants.py tests/audit/test_stored_values.py tests/audit/test_gguf_files.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
