@@ -43,6 +43,7 @@ class BatchMetrics:
     differences: dict[str, Difference] = field(default_factory=dict)  # by the output's name, as are the next two
     choices: dict[str, LogitChoices] = field(default_factory=dict)
     logits: frozenset[str] = frozenset()  # the outputs that KL alone judges
+    by_slices_alone: frozenset[str] = frozenset()  # outputs that count in the harm, but not in the SQNR of the whole
     kl_is_harm: bool = True  # whether KL counts towards the harm that ops are blamed for
     seen: tuple[Any, Any] | None = None  # what the task observed of the reference and of the candidate
     own_metric: tuple[float, float] | None = None  # the caller's metric, for the reference and for the candidate
@@ -73,14 +74,16 @@ def pool_batches(batch_metrics: Sequence[BatchMetrics]) -> Outcome:
     judged_by_sqnr = [
         name for name in names if any(name in batch.differences and name not in batch.logits for batch in batch_metrics)
     ]
-    sqnrs = [
-        _pooled_sqnr([batch.differences[name] for batch in batch_metrics if name in batch.differences])
+    sqnrs = {
+        name: _pooled_sqnr([batch.differences[name] for batch in batch_metrics if name in batch.differences])
         for name in judged_by_sqnr or names
-    ]
-    lowest_sqnr = min(sqnrs, key=lambda sqnr: sqnr.value, default=Metric(math.inf))
+    }
+    by_slices_alone = {name for batch in batch_metrics for name in batch.by_slices_alone}
+    judged = (sqnr for name, sqnr in sqnrs.items() if name not in by_slices_alone)
+    lowest_sqnr = min(judged, key=lambda sqnr: sqnr.value, default=Metric(math.inf))
     noise = None
     if judged_by_sqnr:
-        noise = sum(10 ** min(-sqnr.value / 10, _LARGEST_POWER_OF_TEN) for sqnr in sqnrs)
+        noise = sum(10 ** min(-sqnr.value / 10, _LARGEST_POWER_OF_TEN) for sqnr in sqnrs.values())
 
     kl = top1 = None
     batch_choices = [choices for choices in worst_choices(batch_metrics) if choices]

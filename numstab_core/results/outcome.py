@@ -17,6 +17,7 @@ CHANGED_DECISIONS = "changed_decisions"  # the share that flip, of logits that m
 WORST_ERROR = "worst_error"  # of any slice, as a share of its spread
 LOWEST_PSNR = "lowest_psnr_db"  # of any picture
 LOWEST_REGION_PSNR = "lowest_region_psnr_db"  # of any picture's worst region
+LOWEST_LATENT_SQNR = "lowest_latent_sqnr_db"  # of what a VAE's encoder makes of any picture
 DRIFT = "drift"  # between two pictures that were sampled from the same noise, as a share of their range
 
 

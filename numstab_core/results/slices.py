@@ -35,6 +35,7 @@ class OutputSlice:
     is_example: bool = False  # it is all that one example gives, or all that all of them give
     is_strict: bool = False  # it gets no allowance for its size, however small that is
     is_pooled: bool = False  # it does run through several batches
+    slack: float = 1.0  # a factor on its risky limit, for a kind of output that can take more error
     remark: str = ""  # a phrase that follows its figure
 
 

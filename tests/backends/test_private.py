@@ -175,7 +175,15 @@ def private_names(path):
 
 
 def test_no_other_file_that_imports_torch_uses_a_private_name():
-    not_torchs = {"_fields", "_replace", "_getframe", "_attn_implementation", "_init_weights"}
+    not_torchs = {
+        "_fields",
+        "_replace",
+        "_getframe",
+        "_attn_implementation",
+        "_is_hf_initialized",
+        "_keep_in_fp32_modules",
+        "_init_weights",
+    }
     files = (path for path in Path(numstab_core.__file__).parent.rglob("*.py") if path != Path(private.__file__))
     used = {name for path in files if "import torch" in path.read_text() for name in private_names(path)}
     assert {name for name in used if name.startswith("_") and not name.startswith("__")} <= not_torchs

@@ -108,10 +108,7 @@ def seeded(make, seed=0):
 @torch.no_grad()
 def plant_large_stream(half, factor):
     """Multiply all that makes up the last residual stream of a VAE's encoder or decoder. A norm undoes that."""
-    if hasattr(half, "up_blocks"):
-        writers = [half.up_blocks[-1]]
-    else:
-        writers = [half.down_blocks[-1], half.mid_block]
+    writers = [half.up_blocks[-1]] if hasattr(half, "up_blocks") else [half.down_blocks[-1], half.mid_block]
     for name, weight in (named for block in writers for named in block.named_parameters()):
         if any(layer in name for layer in ("conv_shortcut", "conv2", "to_out")):
             weight *= factor

@@ -36,12 +36,19 @@ class _RunLimits(NamedTuple):
     last_resort: int  # for pruning the widest fix, if no other has worked
 
 
+class _CheapFixes(NamedTuple):
+    """The fixes that leave nothing in fp32."""
+
+    proposals: list[Proposal]
+    works: bool  # whether the last of them does, on the traced batches
+
+
 _IN_ASKED_FORMAT = _RunLimits(growing=7, pruning=5, last_resort=40)
 _IN_OTHER_FORMAT = _RunLimits(growing=3, pruning=0, last_resort=0)
 
 
 class ModuleSearch:
-    """The `FixSearch` for torch. It has one round, with fixes in the format that was asked for and in the other."""
+    """The `FixSearch` for torch. It proposes fixes in the format that was asked for and in the other."""
 
     def __init__(self, model: TorchModel, format: str, progress: Progress) -> None:
         self._is_for_diffusers = isinstance(model, DiffusersModel)
@@ -58,9 +65,6 @@ class ModuleSearch:
         return Description(kind, summary, self._structure.in_order(modules))
 
     def rounds(self, leads: Leads) -> Iterator[list[Proposal]]:
-        yield self._proposals(leads)
-
-    def _proposals(self, leads: Leads) -> list[Proposal]:
         """Search on the few batches on which the model has done worst."""
         worst = [leads.plain_cast.batches[index] for index in leads.worst_batches()]
         baseline = Baseline(self._model, leads.task, worst)
@@ -70,37 +74,41 @@ class ModuleSearch:
         plain = asked.trace(self.plain_cast)
         other_plain = other.trace(self._cast_fix(other_16_bit_format(format)))
         widest = max(plain, other_plain, key=lambda run: run.precision.narrow.largest)
-        proposals, self.why_none = self._in_format(plain, widest, asked, leads)
-        alternatives, _ = self._in_format(other_plain, widest, other, leads)
-        return proposals + alternatives
+        cheap = self._without_fp32(plain, widest, asked, leads)
+        rescale = cheap.proposals[-1].precision.rescale
+        # No fix could be cheaper, and each trace of a picture takes long. So the others wait to see if this one fails.
+        if self._is_for_diffusers and cheap.works and (rescale is None or rescale.survives_saving):
+            yield cheap.proposals
+        proposals, self.why_none = self._with_fp32(cheap, plain, asked)
+        alternatives, _ = self._with_fp32(self._without_fp32(other_plain, widest, other, leads), other_plain, other)
+        yield proposals + alternatives
 
     def _cast_fix(self, format: str) -> Precision:
         return replace(fix_kinds.cast_fix(format), for_diffusers=self._is_for_diffusers)
 
-    def _in_format(
-        self, plain: TracedRun, widest: TracedRun, trials: "_Trials", leads: Leads
-    ) -> tuple[list[Proposal], str]:
-        """The plain cast and, unless that will do, the other kinds of fix. With them comes why the search gave up.
+    def _without_fp32(self, plain: TracedRun, widest: TracedRun, trials: "_Trials", leads: Leads) -> _CheapFixes:
+        """The plain cast, and a rescaling if that helps.
 
         `widest` is the plain cast in bf16, in which an overflow cannot hide the values that come after it.
         """
         self.overflow_in_reference = self.overflow_in_reference or plain.overflow_in_reference()
-        proposals = [_proposal(plain)]
-        limits = trials.limits
-        is_out_of_range = _proposal(plain).headroom_bits < HEADROOM_BITS or not plain.outcome.scored
+        cast = _proposal(plain)
+        is_out_of_range = cast.headroom_bits < HEADROOM_BITS or not plain.outcome.scored
         rescaled = self._rescaled(plain, widest, leads) if is_out_of_range else None
         if rescaled:
             outcome = trials.baseline.measure(rescaled.precision)
             works = trials.budget.used(outcome) <= 1
             if works or outcome.harm < plain.outcome.harm:
-                proposals.append(rescaled)
-            if works:  # then nothing that the last resort could find is cheaper
-                limits = limits._replace(last_resort=0)
+                return _CheapFixes([cast, rescaled], works)
+        fails, _ = trials.shortfall(plain)
+        return _CheapFixes([cast], works=not fails)
+
+    def _with_fp32(self, cheap: _CheapFixes, plain: TracedRun, trials: "_Trials") -> tuple[list[Proposal], str]:
+        """The cheap fixes, and one that keeps modules in fp32. With them comes why the search for that gave up."""
         searching = SearchContext(self._structure, trials.budget, trials.trace, trials.culprits, trials.shortfall)
+        limits = trials.limits._replace(last_resort=0) if cheap.works else trials.limits
         keeping, why_none = search_fp32_modules(searching, plain, *limits)
-        if keeping:
-            proposals.append(_proposal(keeping))
-        return proposals, why_none
+        return [*cheap.proposals, *([_proposal(keeping)] if keeping else [])], why_none
 
     def _rescaled(self, plain: TracedRun, widest: TracedRun, leads: Leads) -> Proposal | None:
         """A rescaling that has room for the peaks on all the searched batches, and on larger ones."""

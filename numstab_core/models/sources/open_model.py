@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from numstab_core.backends.torch.diffusion.loading_rules import is_from_diffusers
 from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.backends.torch.torch_model import TorchModel
@@ -16,6 +17,7 @@ from numstab_core.models.inputs.data_loaders import first_items, is_data_loader,
 from numstab_core.models.inputs.prompt import InputOptions
 from numstab_core.models.inputs.saved_step import SavedStep, is_saved_step, read_step
 from numstab_core.models.sources import exported_models
+from numstab_core.models.sources.diffusion.recognising import is_for_diffusers
 from numstab_core.models.sources.functions import check_holds_its_tensors
 from numstab_core.models.sources.loaded_model import LoadedModel, batches_of, from_module
 from numstab_core.models.sources.model_source import ModelSource
@@ -48,6 +50,8 @@ def open_model(
 
 def _load(source: ModelSource, inputs: InputOptions, run_options: RunOptions, progress: Progress) -> LoadedModel:
     """Hand the source to its loader. For a module in memory, `inputs.text` holds its batches as they are."""
+    if is_from_diffusers(source.module) and not inputs.is_ready_made:
+        return _from_diffusers(source, inputs, run_options, progress)
     if inputs.input_size and (source.script or source.is_in_memory):
         raise NumstabError("input_size is for the built-in inputs. With your own, give one of that size.")
     if source.script:
@@ -66,10 +70,21 @@ def _load(source: ModelSource, inputs: InputOptions, run_options: RunOptions, pr
         from numstab_core.models.sources import onnx_models  # it needs the onnx extra
 
         return onnx_models.load(graph_file, inputs, progress, source.place_label)
+    if is_for_diffusers(source, progress):
+        return _from_diffusers(source, inputs, run_options, progress)
     progress(0, "Loading transformers")
     from numstab_core.models.sources import pretrained  # transformers is slow to import
 
     return pretrained.load(source, inputs, run_options, progress)
+
+
+def _from_diffusers(
+    source: ModelSource, inputs: InputOptions, run_options: RunOptions, progress: Progress
+) -> LoadedModel:
+    progress(0, "Loading diffusers")
+    from numstab_core.models.sources.diffusion import loading  # it imports transformers, which is slow
+
+    return loading.load(source, inputs, run_options, progress)
 
 
 def _on_data_loader(

@@ -21,7 +21,6 @@ from numstab_core.models.inputs.pretrained_inputs import inputs_for
 from numstab_core.models.inputs.processors import Processors, has_tokenizer
 from numstab_core.models.inputs.prompt import InputOptions, PreparedInputs
 from numstab_core.models.sources import adapters, configs, stored_weights
-from numstab_core.models.sources.diffusion.recognising import is_for_diffusers
 from numstab_core.models.sources.loaded_model import LoadedModel, batches_of, from_module
 from numstab_core.models.sources.model_source import ModelSource
 from numstab_core.models.tasks.registry import task_for
@@ -41,10 +40,6 @@ def explaining(problem: str) -> Iterator[None]:
 
 def load(source: ModelSource, input_options: InputOptions, run_options: RunOptions, progress: Progress) -> LoadedModel:
     """Load a model as from_pretrained would, in fp32. Its weights are fetched only once the work is known to fit."""
-    if is_for_diffusers(source, progress):
-        from numstab_core.models.sources.diffusion import loading
-
-        return loading.load(source, input_options, run_options, progress)
     label = source.place_label
     place = source.places[0]
     own_folder = folder = fetched(place, "config", progress)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from numstab_core.backends.torch.diffusion.autoencoder import PICTURE
+from numstab_core.backends.torch.diffusion.autoencoder import LATENTS, PICTURE
 from numstab_core.backends.torch.diffusion.pipeline import ComponentCall
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.engine.batch_metrics import BatchMetrics
@@ -16,7 +16,7 @@ from numstab_core.engine.executable import Generated
 from numstab_core.engine.scorer import InputAxis
 from numstab_core.engine.slices.of_pictures import psnr_db
 from numstab_core.models.tasks.task import Metrics, ValuesTask
-from numstab_core.results.outcome import DRIFT, LOWEST_PSNR, LOWEST_REGION_PSNR, Metric
+from numstab_core.results.outcome import DRIFT, LOWEST_LATENT_SQNR, LOWEST_PSNR, LOWEST_REGION_PSNR, Metric
 from numstab_core.rules.running.ops import UNLIMITED_GROWTH
 
 _MAIN_INPUTS = ("pixels", "sample", "hidden_states")  # of a VAE, a UNet and a transformer
@@ -32,6 +32,7 @@ class DiffusionTask(ValuesTask):
     """
 
     picture_outputs = frozenset([PICTURE])
+    latent_outputs = frozenset([LATENTS])
 
     def __init__(self, native_side: int, compression: int, is_pipeline: bool, has_force_upcast: bool) -> None:
         """In pixels, `native_side` is that of the model's usual pictures, and `compression` that of one latent."""
@@ -42,12 +43,15 @@ class DiffusionTask(ValuesTask):
         self._compression = compression
 
     def metrics(self, batch_metrics: Sequence[BatchMetrics]) -> Metrics:
-        parts = [part for batch in batch_metrics for part in batch.slices if part.output == PICTURE]
-        if not parts:
+        parts = [part for batch in batch_metrics for part in batch.slices]
+        of_pictures = [part for part in parts if part.output == PICTURE]
+        if not of_pictures:
             return {}
+        latent_error = max(part.error for part in parts if part.output == LATENTS and part.is_example)
         return {
-            LOWEST_PSNR: Metric(min(psnr_db(part) for part in parts if part.is_example)),
-            LOWEST_REGION_PSNR: Metric(min(map(psnr_db, parts))),
+            LOWEST_PSNR: Metric(min(psnr_db(part) for part in of_pictures if part.is_example)),
+            LOWEST_REGION_PSNR: Metric(min(map(psnr_db, of_pictures))),
+            LOWEST_LATENT_SQNR: Metric(-10 * math.log10(latent_error) if latent_error else math.inf),
         }
 
     def generate(self, model: Any, batch: Batch) -> Generated:

@@ -16,6 +16,7 @@ from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.engine.batch_metrics import BatchMetrics, LogitChoices
 from numstab_core.engine.executable import Outputs
+from numstab_core.engine.slices.of_pictures import latent_slices, picture_slices
 from numstab_core.models.tasks import logits
 from numstab_core.models.tasks.focus import Focus
 from numstab_core.models.tasks.picking import (
@@ -57,6 +58,7 @@ class ScoredTask(Protocol):
     focus: Focus | None
     has_float_indices: bool
     picture_outputs: frozenset[str]
+    latent_outputs: frozenset[str]
 
     def pick(self, outputs: Outputs, batches: Sequence[Batch]) -> NamedTensors: ...
 
@@ -188,7 +190,9 @@ class _BatchScorer:
                     reference_masks = any(reference.isneginf().any() for reference, _ in pairs)
                     return BatchMetrics(Status.OTHER_MASK if reference_masks else Status.NOT_FINITE, self.extent)
             if for_metrics and name in self._task.picture_outputs:
-                slicer.add_pictures(name, pairs)
+                slicer.add_images(name, pairs, picture_slices)
+            elif for_metrics and name in self._task.latent_outputs:
+                slicer.add_images(name, pairs, latent_slices)
             elif for_metrics and not by_kl_alone:
                 slicer.add_values(name, pairs, are_logits)
             if name in self.spec.names:
@@ -209,6 +213,7 @@ class _BatchScorer:
             differences=differences,
             choices=choices,
             logits=self.known_logits,
+            by_slices_alone=self._task.latent_outputs,
             kl_is_harm=kl_is_harm,
             seen=observations,
             own_metric=callers_values,

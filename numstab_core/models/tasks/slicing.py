@@ -1,6 +1,6 @@
 """Hands the tensors of one batch's output to engine/slices, which measures their parts."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from numstab_core.backends.torch.devices import format_of_dtype
 from numstab_core.backends.torch.workload import Batch
-from numstab_core.engine.slices.of_pictures import worst_picture_slices
+from numstab_core.engine.slices.of_pictures import Images
 from numstab_core.engine.slices.of_sequences import worst_changed_slices, worst_kl_slices
 from numstab_core.engine.slices.of_values import MeasuredTensor, TensorPlace, measure_tensor
 from numstab_core.models.tasks.picking import NamedTensors, example_lengths
@@ -48,9 +48,11 @@ class Slicer:
         for place, (reference, candidate) in zip(_places(output, pairs), pairs, strict=True):
             self.tensors.append(measure_tensor(place, *comparable_arrays(reference, candidate, are_logits)))
 
-    def add_pictures(self, output: str, pairs: TensorPairs) -> None:
+    def add_images(
+        self, output: str, pairs: TensorPairs, slices_of: Callable[[TensorPlace, Images, Images], Iterator[OutputSlice]]
+    ) -> None:
         for place, (reference, candidate) in zip(_places(output, pairs), pairs, strict=True):
-            self.slices += worst_picture_slices(place, as_array(reference.float()), as_array(candidate.float()))
+            self.slices += slices_of(place, as_array(reference.float()), as_array(candidate.float()))
 
     def add_logits(
         self, output: str, pairs: TensorPairs, kl: NDArray[np.float64], softmax: bool, guessed: bool

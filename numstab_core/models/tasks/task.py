@@ -46,6 +46,7 @@ class Task:
     free_axes: Callable[[Batch, list[InputAxis]], list[InputAxis]] | None = None
     has_float_indices = False  # whether large whole floats among its outputs are indices, as a graph's often are
     picture_outputs: frozenset[str] = frozenset()  # by name. They have values from -1 to 1, and are scored by PSNR.
+    latent_outputs: frozenset[str] = frozenset()  # what an encoder makes of pictures, which only its slices judge
 
     def __init__(self, processors: Processors | None = None) -> None:
         self.processors = processors or Processors()

@@ -8,7 +8,7 @@ import pandas as pd
 
 from numstab_core.base.phrases import counted, listed
 from numstab_core.results.details import DataDetails, DiffusionDetails, OutputScore, TraceDetails
-from numstab_core.results.outcome import DRIFT, LOWEST_PSNR, LOWEST_REGION_PSNR, PERPLEXITY
+from numstab_core.results.outcome import DRIFT, LOWEST_LATENT_SQNR, LOWEST_PSNR, LOWEST_REGION_PSNR, PERPLEXITY
 from numstab_core.results.wording import decibels_text, sqnr_text
 
 # A label, and the format of the value and of its error.
@@ -54,8 +54,9 @@ def score_text(output: OutputScore, errors: Mapping[str, float]) -> str:
     if math.isfinite(output.sqnr_db):
         sqnr = f"SQNR {_with_error(output.sqnr_db, errors.get('sqnr_db'), '.1f')} dB"
     if LOWEST_PSNR in output.metrics:
-        psnr, region = (decibels_text(output.metrics[name]) for name in (LOWEST_PSNR, LOWEST_REGION_PSNR))
-        return f"{sqnr}; the worst picture's PSNR is {psnr}, and the worst region's {region}"
+        names = LOWEST_PSNR, LOWEST_REGION_PSNR, LOWEST_LATENT_SQNR
+        psnr, region, latents = (decibels_text(output.metrics[name]) for name in names)
+        return f"{sqnr}; at worst, a PSNR of {psnr} in a picture and {region} in a region, and {latents} in the encoder's latents"
     if output.kl is None or output.top1 is None:
         return sqnr
     kl = _with_error(output.kl, errors.get("kl"), ".2g", error_spec=".1g")

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 PICTURE = "picture"  # the name of the decoder's output
+LATENTS = "latents"  # and of the encoder's
 
 
 def is_autoencoder(component: Any) -> bool:
@@ -32,7 +33,7 @@ def encode_and_decode(vae: Any, pixels: Tensor, latents: Tensor) -> dict[str, Te
     """Run each half on its own input, so that a fault in the encoder cannot hide one in the decoder."""
     scale, shift = _normalisation(vae)
     (picture, *_) = vae.decode(latents / scale + shift, return_dict=False)
-    return {PICTURE: picture, "latents": encode(vae, pixels)}
+    return {PICTURE: picture, LATENTS: encode(vae, pixels)}
 
 
 def encode(vae: Any, pixels: Tensor) -> Tensor:

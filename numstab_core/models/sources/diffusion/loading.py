@@ -47,6 +47,7 @@ class OpenedModel:
 
 def load(source: ModelSource, input_options: InputOptions, run_options: RunOptions, progress: Progress) -> LoadedModel:
     """Load a model in fp32, or take one that is in memory, and run it to make its inputs."""
+    input_options.check_data_is_alone()
     opened = open_without_inputs(source, progress)
     model, label = opened.executable, opened.executable.label
     with explaining(f"The inputs for {label} cannot be made"), diffusers_silenced():
@@ -71,7 +72,6 @@ def open_without_inputs(source: ModelSource, progress: Progress) -> OpenedModel:
     if source.is_in_memory:
         return _from_memory(source.module, source.label or type(source.module).__name__)
     label = source.place_label
-    progress(0, "Loading diffusers")
     with explaining(f"{label} cannot be built"), diffusers_silenced():
         folder = fetched(source.places[0], "model", progress)
         index = read_settings(folder, PIPELINE_INDEX)
