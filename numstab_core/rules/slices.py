@@ -40,8 +40,8 @@ NEAR_TIE = 0.1  # a logit this near to zero gives a probability within 2.5% of a
 ALLOWANCE_OF_ONE = 80.0
 _LEAST_ALLOWANCE_INSIDE = 3.0  # or 5 dB. However long they are, the rows of a healthy example differ beyond chance.
 _UNSAFE_ALLOWANCE_OF_FEW = 10.0  # so that a few values inside an example are unsafe once their error is their spread
-# For what a VAE's encoder gives, or 5 dB. Any use adds far more noise to that. And SDXL's encoder magnifies the rounding
-# of fp16 at a few positions, which can leave only 28 dB in latents that decode to the same picture at 60 dB.
+# For what a VAE's encoder gives, or 5 dB. Any use adds far more noise to that. And SDXL's encoder magnifies fp16's
+# rounding at a few positions, which can leave only 28 dB in latents that decode to the same picture at 60 dB.
 SLACK_OF_LATENTS = 3.0
 _MOST_CHANGED = 0.5  # of a run of integers. Near ties change one here and there, or swap two.
 

@@ -17,6 +17,7 @@ SHOTS = {
     "model_run": ("/Model_run?source=run:google/flan-t5-small", "Peak along execution"),
     "fix": ("/Fix?source=run:google/flan-t5-small", "This very file"),
     "onnx": ("/Model_run?source=run:Xenova/all-MiniLM-L6-v2", "Peak along execution"),
+    "diffusers": ("/Model_run?source=run:stabilityai/sdxl-vae", "Peak along execution"),
     "tradeoffs": ("/Trade_offs?source=distilbert/distilgpt2&runtime=my+own+loader", "an estimated KL"),
     "quantising": ("/Trade_offs?source=HuggingFaceTB/SmolLM2-135M-Instruct", "an estimated KL"),
     "gguf": ("/Trade_offs?source=HuggingFaceTB/SmolLM2-135M-Instruct&runtime=llama.cpp", "an estimated KL"),

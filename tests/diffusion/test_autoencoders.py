@@ -83,7 +83,7 @@ def test_a_small_ruined_region_fails_a_picture_that_is_fine_as_a_whole(tmp_path)
     spotted = copy.deepcopy(vae)
 
     def add_spot(module, inputs, picture):
-        picture[..., 100:104, 40:44] += 0.7
+        picture[..., 100:104, 40:44] += 0.4
 
     spotted.decoder.register_forward_hook(add_spot)
     photo(128).save(tmp_path / "photo.png")
@@ -114,11 +114,17 @@ def test_a_fix_is_written_as_a_folder_that_holds_on_a_larger_picture(overflowing
     assert ns.diff(folder, tmp_path / "fixed").verdict == "safe"
 
 
+def test_a_power_of_two_that_no_norm_undoes_is_a_fault():
+    vae = tiny.seeded(tiny.vae)
+    scaled = copy.deepcopy(vae)
+    scaled.decoder.up_blocks[1].resnets[1].conv2.weight.data /= 8
+    run = ns.diff(vae, scaled)
+    assert (run.verdict != "safe", run.details["first_divergence"]) == (True, "decoder.up_blocks.1.resnets.1.conv2")
+
+
 def test_another_scaling_factor_is_a_fault(tmp_path):
     folder = saved(tiny.seeded(tiny.vae), tmp_path / "a")
-    assert (
-        ns.diff(folder, saved(tiny.seeded(lambda: tiny.vae(scaling_factor=0.13)), tmp_path / "b")).verdict == "unsafe"
-    )
+    assert ns.diff(folder, saved(tiny.seeded(lambda: tiny.vae(scaling_factor=0.1)), tmp_path / "b")).verdict == "unsafe"
 
 
 @pytest.mark.parametrize("options", [{"variant": "fp16"}, {"safe_serialization": False}, {"max_shard_size": "20KB"}])

@@ -9,6 +9,7 @@ from numstab_core.analyses.diff.diff_options import DiffOptions, check_diff_opti
 from numstab_core.analyses.diff.diff_result import Explanation, diff_result
 from numstab_core.analyses.diff.model_pair import ModelPair, pair_up
 from numstab_core.analyses.diff.module_comparison import compare_modules
+from numstab_core.analyses.diff.rescaled_weights import rescaled_weights
 from numstab_core.analyses.diff.sampler_gap import sampler_gap
 from numstab_core.analyses.diff.several_candidates import rank
 from numstab_core.backends.torch.isolation import isolated
@@ -18,6 +19,7 @@ from numstab_core.backends.torch.precision.hugging_face import is_pretrained, tr
 from numstab_core.backends.torch.remembered_run import RememberedRun
 from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.base.errors import NumstabError
+from numstab_core.base.phrases import counted
 from numstab_core.base.progress import Progress, silent, stage_progress
 from numstab_core.base.settings import with_changes
 from numstab_core.engine.evaluate import Evaluation, evaluate
@@ -168,6 +170,14 @@ def _explain(
         progress(0.6, "Giving each node the reference's input")
         return compare_graphs(model, pair, judgement, worst, renames)
     if isinstance(pair.reference, TorchModel) and isinstance(pair.candidate.executable, TorchModel):
+        holds = judgement.output_severity is Severity.INFO
+        rescaled = rescaled_weights(pair.reference.module, pair.candidate.executable.module) if holds else []
+        if rescaled:
+            sentence = (
+                f"The candidate is the reference with {counted(len(rescaled), 'weight')} rescaled by powers of two, "
+                f"such as {rescaled[0]}. So only the outputs were compared."
+            )
+            return Explanation(evidence=(sentence,), compared_every_part=False)
         progress(0.6, "Giving each module the reference's input")
         return compare_modules(model, pair, judgement, worst, renames)
     how = pair.candidate.executable.describe_run(pair.precision)

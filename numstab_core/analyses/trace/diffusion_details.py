@@ -46,8 +46,9 @@ def _sampled_pictures(evaluation: Evaluation) -> PicturePair | None:
     if generation is None or isinstance(generation.reference, Raised) or isinstance(generation.candidate, Raised):
         return None
     pairs = zip(map(call_of, evaluation.batches), generation.reference, generation.candidate, strict=True)
-    drawn = [(call.sampling.label, *pictures) for call, *pictures in pairs if call and call.is_last]
-    return _pair(*max(drawn, key=lambda pair: drift(*pair[1:])))
+    drawn = [(call.sampling.label, expected, given) for call, expected, given in pairs if call and call.is_last]
+    label, expected, given = max(drawn, key=lambda pictures: drift(pictures[1], pictures[2]))
+    return _pair(label, expected, given)
 
 
 def _decoded_pictures(model: LoadedModel, task: DiffusionTask, evaluation: Evaluation) -> PicturePair | None:
@@ -68,8 +69,7 @@ def _decoded_pictures(model: LoadedModel, task: DiffusionTask, evaluation: Evalu
     return _pair(model.label_of(index), *((picture + 1) / 2 for picture in decoded))
 
 
-def _pair(label: str, *pictures: Picture) -> PicturePair:
-    reference, candidate = pictures
+def _pair(label: str, reference: Picture, candidate: Picture) -> PicturePair:
     return PicturePair(label, _png(reference), _png(candidate), not_finite=float((~np.isfinite(candidate)).mean()))
 
 

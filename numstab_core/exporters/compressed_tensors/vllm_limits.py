@@ -37,6 +37,8 @@ def _notes_on(layer: Layer, scheme: Scheme) -> Iterator[str]:
     assert isinstance(weights, ScaledFormat)
     assert inputs is None or isinstance(inputs, ScaledFormat)
 
+    if vllm_needs_unquantised(layer):
+        yield f"vLLM cannot load {layer.name} quantised. For vLLM, keep that layer as it is."
     if layer.part is LayerKind.EXPERTS:
         if not is_integer(weights.element):
             yield f"vLLM cannot load experts in {weights.name}. For vLLM, give them int4 or int8."

@@ -56,7 +56,7 @@ def score_text(output: OutputScore, errors: Mapping[str, float]) -> str:
     if LOWEST_PSNR in output.metrics:
         names = LOWEST_PSNR, LOWEST_REGION_PSNR, LOWEST_LATENT_SQNR
         psnr, region, latents = (decibels_text(output.metrics[name]) for name in names)
-        return f"{sqnr}; at worst, a PSNR of {psnr} in a picture and {region} in a region, and {latents} in the encoder's latents"
+        return f"{sqnr}. The lowest PSNR is {psnr} in a picture and {region} in a region (latents: {latents})"
     if output.kl is None or output.top1 is None:
         return sqnr
     kl = _with_error(output.kl, errors.get("kl"), ".2g", error_spec=".1g")

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,7 +52,8 @@ class PipelineModule(nn.Module):
                 self.add_module(name, with_both_halves(component) if is_autoencoder(component) else component)
             else:
                 others[name] = component
-        self.other_arguments = lambda: others  # a copy of the module shares a function, and tokenizers are slow to copy
+        # A copy of the module shares a function, and tokenizers are slow to copy.
+        self.other_arguments: Callable[[], dict[str, Any]] = lambda: others
 
     def forward(self, call: ComponentCall, /, **arguments: Any) -> dict[str, Tensor]:
         """Repeat one call, and return its outputs by name."""

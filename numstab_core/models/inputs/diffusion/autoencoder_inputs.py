@@ -34,7 +34,7 @@ def autoencoder_inputs(model: DiffusersModel, options: InputOptions, progress: P
         pictures, note = list(islice(_built_in(model.module, options), options.most_built_in)), _BUILT_IN
     else:
         pictures, note = _users_pictures(model, options)
-    batches = []
+    batches: list[dict[str, Tensor]] = []
     for label, pixels in pictures:
         progress(0, f"Encoding picture {len(batches) + 1:,} of {len(pictures):,}, {label}")
         batches.append({"pixels": pixels, "latents": latents_of(model, pixels)})

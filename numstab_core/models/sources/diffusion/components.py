@@ -94,7 +94,7 @@ def _diffusers_model(model_class: Any, folder: Path, label: str) -> tuple[nn.Mod
     return model.eval(), stored_weights.main_format(stored.values())
 
 
-def _without_values(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+def _without_values(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
     """Builds a model without weights. Its buffers are computed, since the files need not have those."""
     return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 

@@ -109,7 +109,9 @@ def _pipeline(place: Path | str, folder: Path, index: dict[str, Any], label: str
         if name in _AFTER_DRAWING:
             components[name] = True
             continue
-        components[name], stored_in = build_component(*index[name], component_folder(folder, name), f"{label}'s {name}")
+        package_name, class_name = index[name]
+        own_folder = component_folder(folder, name)
+        components[name], stored_in = build_component(package_name, class_name, own_folder, f"{label}'s {name}")
         if stored_in:
             stored_sizes[stored_in] += sum(weight.numel() for weight in components[name].parameters())
     origin = StoredModel(folder, max(stored_sizes, key=stored_sizes.__getitem__, default=FP32))
