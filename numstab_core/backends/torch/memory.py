@@ -172,7 +172,7 @@ def _seconds(model: nn.Module, positions: list[int], traced: int, options: RunOp
     evaluating = (1 + options.candidates) * (sum(positions) + _POSITIONS_IN_A_WIDENING * len(positions))
     passes = _PASSES_FOR_THE_REFERENCE + options.traces * _PASSES_IN_A_TRACE
     tracing = passes * (traced + _POSITIONS_IN_A_WIDENING)
-    return 2 * parameters * (evaluating + tracing) / matmul_speed()
+    return 2 * parameters * (evaluating + tracing) / _matmul_speed()
 
 
 def weight_bytes(model: nn.Module, options: RunOptions) -> int:
@@ -229,7 +229,7 @@ def _size_setting(config: Any, name: str) -> int:
 
 
 @cache
-def matmul_speed() -> float:
+def _matmul_speed() -> float:
     """Floating-point operations a second, at the half of this machine's best that a model's layers reach."""
     matrix = torch.ones(512, 512)
     best_seconds = 1.0

@@ -155,7 +155,7 @@ class _BatchScorer:
             rows=sum(classes_last(value).shape[:-1].numel() for value in first_logits),
             unit=self.spec.unit or ("token" if rows_are_tokens else "prediction"),
             guessed=self.spec.guessed,
-            by_sqnr=len({name for name, _ in self.picked} - self.known_logits),
+            by_sqnr=len({name for name, _ in self.picked} - self.known_logits - self._task.latent_outputs),
             maybe_independent=bool(first_logits) and not self.spec.softmax,
         )
 

@@ -3,23 +3,26 @@
 A convolution uses each weight at every pixel, so the number of weights says little of that.
 """
 
+import timeit
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from numstab_core.backends.torch.devices import free_bytes
-from numstab_core.backends.torch.memory import ResourceForecast, RunOptions, matmul_speed, weight_bytes
+from numstab_core.backends.torch.memory import ResourceForecast, RunOptions, weight_bytes
 from numstab_core.backends.torch.tree import tensors_in
 from numstab_core.backends.torch.workload import Batch, call_plainly, copied
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import size_text
 
 # These are fitted to SDXL's VAE.
-_COPIES_IN_A_TRACE = 1.5  # of all that the layers give in one pass
+_SHARE_OF_BEST_SPEED = 0.6
+_COPIES_IN_A_TRACE = 2  # of all that the layers give in one pass
 _PASSES_IN_A_TRACE = 12
 _TRACED_BATCHES = 3
 
@@ -53,7 +56,15 @@ def checked_picture_forecast(
     operations = sorted(work.operations for work in works)
     passes = (1 + options.candidates) * (2 if hasattr(model, "generate") else 1)
     tracing = options.traces * _PASSES_IN_A_TRACE * _TRACED_BATCHES * operations[len(operations) // 4]
-    return ResourceForecast(needed, seconds=(passes * sum(operations) + tracing) / matmul_speed())
+    return ResourceForecast(needed, seconds=(passes * sum(operations) + tracing) / _convolution_speed())
+
+
+@cache
+def _convolution_speed() -> float:
+    """Floating-point operations a second, in a model's layers on this machine."""
+    pixels, weight = torch.ones(1, 256, 32, 32), torch.ones(256, 256, 3, 3)
+    best_seconds = min(timeit.repeat(lambda: torch.conv2d(pixels, weight, padding=1), number=1, repeat=6))
+    return _SHARE_OF_BEST_SPEED * 2 * weight.numel() * 32 * 32 / best_seconds
 
 
 def _without_values(tensor: Tensor) -> Tensor:
