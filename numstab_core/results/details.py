@@ -125,7 +125,7 @@ class DiffusionDetails(Record, frozen=True):
 
     pictures: PicturePair | None = None
     steps: list[DenoisingStep] = []
-    force_upcast: bool = False  # whether a VAE's config has it. It was turned off for the run.
+    force_upcast: bool = False  # whether a VAE's config has it, in a run in fp16, for which it was turned off
 
 
 class CompareDetails(Details, frozen=True):

@@ -88,6 +88,7 @@ class Answer:
     token: str = ""  # its address, once it is kept
     model: SourceSpec | None = None  # if there is one that can be run
     is_graph: bool = False  # that model is ONNX, so it can be traced and fixed, but not quantised
+    draws: bool = False  # it is one of diffusers', which takes long to run, however few its weights are
     parameter_count: int = 0  # of a model that was traced
     files: SourceFiles = SourceFiles()
     runs: dict[str, Run] = field(default_factory=dict)  # by recipe and format, or by file; the worst first

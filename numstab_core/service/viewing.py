@@ -146,7 +146,7 @@ def runs_model_unasked(view: View) -> bool:
     """Whether a page may run the checkpoint's model without a click: it is small, or the user gave it inputs."""
     request = view.answer.request
     has_inputs = isinstance(request, OpenRequest) and request.inputs != InputSpec()
-    return has_inputs or view.full_run.coverage.measured <= CHEAP_VALUES
+    return has_inputs or (view.full_run.coverage.measured <= CHEAP_VALUES and not view.answer.draws)
 
 
 def missing_scan(view: View, formats: Sequence[str]) -> FollowUp | None:
@@ -185,13 +185,15 @@ def traces_schemes_unasked(answer: Answer) -> bool:
     A large model takes long, and each of the gallery's exhibits is about one fault in 16 bits, so those wait.
     """
     is_exhibit = answer.model is not None and answer.model.location in EXHIBITS
-    return 0 < answer.parameter_count <= CHEAP_VALUES and not is_exhibit
+    return 0 < answer.parameter_count <= CHEAP_VALUES and not (is_exhibit or answer.draws)
 
 
 def can_be_quantised(view: View) -> bool:
-    """Whether the view is of a model whose layers could be quantised. Nothing could load one of an example."""
+    """Whether the view is of a model whose layers could be quantised. Nothing could load one of an example, or
+    of diffusers.
+    """
     answer = view.answer
-    if answer.model is None or answer.is_graph or answer.model.location in EXAMPLES:
+    if answer.model is None or answer.is_graph or answer.draws or answer.model.location in EXAMPLES:
         return False
     return view.has_tensors
 

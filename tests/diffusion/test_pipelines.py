@@ -12,6 +12,7 @@ import torch
 import numstab_core as ns
 from numstab_core.base.errors import NumstabError
 from tests.diffusion import tiny
+from tests.files.sources.mock_hub import MockHub
 
 PROMPT = "a cat"
 FAULTY_TIMESTEP = 499  # the third of the six
@@ -134,3 +135,15 @@ def test_no_class_comes_from_the_folder(change, faulty, tmp_path):
     with pytest.raises(NumstabError, match="never runs a model's own code"):
         ns.trace(folder)
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_pipeline_on_the_hub_is_fetched_without_its_single_file_copy(tmp_path, monkeypatch):
+    remote = saved(tiny.seeded(tiny.dit), tmp_path / "remote")
+    for name in ("whole.safetensors", "vae/diffusion_pytorch_model.fp16.safetensors"):
+        (remote / name).write_bytes(b"never read")
+    with MockHub(remote) as hub:
+        hub.stand_in(monkeypatch, tmp_path / "cache")
+        assert ns.trace("org/pipeline").verdict == "safe"
+        assert ns.trace("hf.co/org/pipeline/tree/main/vae", input_size=16).verdict == "safe"
+    weights = {name for name in hub.fetched if name.endswith(".safetensors")}
+    assert weights == {f"{name}/diffusion_pytorch_model.safetensors" for name in ("vae", "transformer")}

@@ -28,3 +28,12 @@ def test_from_a_black_picture_to_a_folder_that_works(tmp_path):
     fixed = diffusers.AutoencoderKL.from_pretrained(tmp_path / "fixed", dtype=torch.float16)
     pixels = torch.rand(1, 3, 48, 48)
     torch.testing.assert_close(fixed(pixels.half()).sample.float(), vae(pixels).sample, atol=0.02, rtol=0)
+
+
+def test_an_opened_pipeline_waits_for_a_click_and_then_shows_its_steps(tmp_path):
+    tiny.seeded(tiny.ddim).save_pretrained(tmp_path / "pipeline")
+    app = visit(source=tmp_path / "pipeline")
+    assert tab_of(app).answer().sensitivity is None
+    app = press(go_to(app, "Model_run"), "Run")
+    assert len(tab_of(app).answer().runs) == 4  # and no quantised scheme was tried unasked
+    assert "The denoiser is furthest off at timestep" in text_of(go_to(app, "Timeline"))

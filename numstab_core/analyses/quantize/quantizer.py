@@ -54,7 +54,7 @@ class Quantizer:
     ) -> None:
         if not is_pretrained(model.module):
             raise NumstabError(
-                f"{model.label} is not a Hugging Face model, so nothing could load it quantised. Use `trace` instead."
+                f"{model.label} is not a transformers model, so nothing could load it quantised. Use `trace` instead."
             )
         model.check_has_no_adapter()
         model.check_whole()

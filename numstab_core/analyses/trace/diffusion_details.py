@@ -29,7 +29,8 @@ def diffusion_details(model: LoadedModel, evaluation: Evaluation) -> DiffusionDe
     if not isinstance(task, DiffusionTask):
         return None
     pictures = _sampled_pictures(evaluation) or _decoded_pictures(model, task, evaluation)
-    return DiffusionDetails(pictures, list(_steps(evaluation)), task.has_force_upcast)
+    would_upcast = task.has_force_upcast and evaluation.candidate.precision.format == "fp16"
+    return DiffusionDetails(pictures, list(_steps(evaluation)), would_upcast)
 
 
 def _steps(evaluation: Evaluation) -> Iterator[DenoisingStep]:

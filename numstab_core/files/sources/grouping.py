@@ -8,6 +8,7 @@ from numstab_core.files.readers.text import text_table
 from numstab_core.files.sources import companions, folders, variants
 from numstab_core.files.sources.checkpoint import Source, label_for, open_layout
 from numstab_core.files.sources.layout import SourceLayout
+from numstab_core.files.sources.loader_files import component_folders
 from numstab_core.files.sources.shards import Part
 from numstab_core.files.storage.unpacking import plain_name
 from numstab_core.files.tensor import ReadOptions
@@ -22,7 +23,8 @@ LOADED_NAMES = (
 _MODEL_FILES = (
     "*config.json",
     "model*.safetensors*",
-    "pytorch_model*",
+    "*pytorch_model*",
+    "model_index.json",
     "adapter_model.*",
     "chat_template.*",
     "modules.json",
@@ -66,12 +68,13 @@ def _belong_together(parts: Sequence[Part]) -> bool:
 
 
 def model_folder(path: Path) -> Path | None:
-    """The folder of the Hugging Face model that this folder is, or whose loader would read this very file."""
+    """The folder of the Hugging Face model or pipeline that this is, or whose loader would read this very file."""
     loaded = next((name for name in LOADED_NAMES if (path.parent / name).is_file()), None)
     folder = path.parent if path.name == loaded else path
-    return folder if (folder / "config.json").is_file() else None
+    return folder if any((folder / name).is_file() for name in ("config.json", "model_index.json")) else None
 
 
 def model_files(folder: Path) -> list[Path]:
     """The files of a folder that decide what its model does, and not the logs that may lie beside them."""
-    return sorted({path for pattern in _MODEL_FILES for path in folder.glob(pattern) if path.is_file()})
+    folders = [folder, *component_folders(folder)] if folder.is_dir() else []
+    return sorted({path for own in folders for pattern in _MODEL_FILES for path in own.glob(pattern) if path.is_file()})

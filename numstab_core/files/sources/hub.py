@@ -7,10 +7,10 @@ import mimetypes
 import re
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 from urllib.parse import quote, unquote
@@ -71,18 +71,14 @@ def parse(text: str) -> Address | None:
     return None
 
 
-def within(text: str, name: str) -> str:
-    """The address of a folder inside the repository or folder that `text` names."""
-    address = parse(text) or Address(text)
-    return str(replace(address, path=str(PurePosixPath(address.path, name))))
-
-
 def looks_like_id(text: str) -> bool:
     return parse(text) is not None
 
 
-def download(text: str, progress: Progress, scope: Scope = "everything") -> HubSnapshot:
-    """Fetch the files that `scope` asks for. If the Hub is down or out of reach, a cached copy will do."""
+def download(
+    text: str, progress: Progress, scope: Scope = "everything", subfolders: Collection[str] = ()
+) -> HubSnapshot:
+    """Fetch the files that `scope` asks for, from these `subfolders` too. If the Hub is down, a cached copy will do."""
     from huggingface_hub import snapshot_download  # imported here, as it takes longer than most scans
 
     address = parse(text) or Address(text)
@@ -101,7 +97,7 @@ def download(text: str, progress: Progress, scope: Scope = "everything") -> HubS
         }
         if not sizes:
             raise NumstabError(f"{address.repo} has no file or folder called {address.path}.")
-        wanted = _wanted(text, sizes, PurePosixPath(address.path).name if is_file else None, scope)
+        wanted = _wanted(text, sizes, PurePosixPath(address.path).name if is_file else None, scope, subfolders)
         if listing.cached:
             root = listing.cached
             _check_cached(text, root / folder, wanted)
@@ -232,7 +228,7 @@ def _unlisted(address: Address, cached: Path) -> HubSnapshot:
     return HubSnapshot(path, (Skipped(address.repo, reason, unread=1),))
 
 
-def _wanted(text: str, sizes: dict[str, int], file: str | None, scope: Scope) -> list[str]:
+def _wanted(text: str, sizes: dict[str, int], file: str | None, scope: Scope, subfolders: Collection[str]) -> list[str]:
     choice = variants.choose(sizes)
     weights = variants.with_its_parts(file, sizes) if file else choice.chosen
     if not weights:
@@ -240,7 +236,8 @@ def _wanted(text: str, sizes: dict[str, int], file: str | None, scope: Scope) ->
             f"{text} has no weights under the usual names. Download the file that you mean, and open that."
         )
     if scope == "model" and not file and any(name.startswith(_OF_DIFFUSERS) for name in sizes):
-        weights = [name for name in weights if name.startswith(_OF_DIFFUSERS)]  # the others are for other programs
+        # A whole checkpoint in one file is for other programs.
+        weights = [name for name in weights if "/" in name or name.startswith(_OF_DIFFUSERS)]
     passed_over = {*choice.copies, *choice.earlier}
     companions = [
         name
@@ -251,7 +248,9 @@ def _wanted(text: str, sizes: dict[str, int], file: str | None, scope: Scope) ->
     return [
         name
         for name in wanted
-        if "/" not in name or _STEP_CONFIG.fullmatch(name) or (scope == "everything" and not file)
+        if name.rpartition("/")[0] in ("", *subfolders)
+        or _STEP_CONFIG.fullmatch(name)
+        or (scope == "everything" and not file)
     ]
 
 

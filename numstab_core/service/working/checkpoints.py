@@ -70,7 +70,13 @@ def open_files(request: OpenRequest, access: Access, progress: Progress) -> Answ
         recording=str(opened.saved_results[0].absolute()) if may_grow else "",
     )
     answer = Answer(
-        request, label_for(list(runs)), model=opened.model, files=files, runs=runs, is_graph=opened.is_graph
+        request,
+        label_for(list(runs)),
+        model=opened.model,
+        files=files,
+        runs=runs,
+        is_graph=opened.is_graph,
+        draws=opened.draws,
     )
     return _with_worst_run_first(answer) if len(runs) > 1 else answer
 

@@ -14,6 +14,7 @@ from numstab_core.analyses.quantize.weight_sensitivity import (
 from numstab_core.analyses.stability.suite import MOST_BUILT_IN, STABILITY_RUN_OPTIONS, run_suite
 from numstab_core.analyses.trace.candidates import MOST_RECIPES_AND_FORMATS, trace_all_recipes
 from numstab_core.backends.torch.devices import parse_device
+from numstab_core.backends.torch.diffusion.diffusers_model import DiffusersModel
 from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, stage_progress
@@ -50,7 +51,8 @@ def trace(request: TraceRequest, access: Access, progress: Progress) -> Answer:
     answer = Answer(request, model.label, model=with_absolute_path(request.subject, access), files=files, runs=runs)
     if model.executable.is_graph:
         return replace(answer, is_graph=True)
-    return replace(answer, parameter_count=sum(weight.numel() for weight in model.module.parameters()))
+    parameter_count = sum(weight.numel() for weight in model.module.parameters())
+    return replace(answer, parameter_count=parameter_count, draws=isinstance(model.executable, DiffusersModel))
 
 
 def find_fix(request: PlanRequest, access: Access, progress: Progress) -> Answer:

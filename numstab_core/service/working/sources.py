@@ -15,6 +15,7 @@ from numstab_core.base.progress import Progress, silent
 from numstab_core.examples import catalogue, example_checkpoints
 from numstab_core.files.sources import companions, layout, loader_files
 from numstab_core.files.sources.checkpoint import Source, label_for, locate, open_layout, open_source, place_label
+from numstab_core.files.sources.companions import diffusers_class_in
 from numstab_core.files.sources.exported_files import export_in
 from numstab_core.files.sources.file_versions import FileVersions, files_behind, versions_of
 from numstab_core.files.sources.grouping import model_files, model_folder, open_in_groups
@@ -42,6 +43,7 @@ class OpenedFiles:
     stamps: FileVersions = ()  # of every file that was read
     model: SourceSpec | None = None  # if the files are one model that can be run
     is_graph: bool = False  # that model is ONNX
+    draws: bool = False  # it is one of diffusers'
     opened_as: str = ""  # a sentence on how several files were put together
     joinable: bool = False  # they could be the steps of one run
 
@@ -100,9 +102,14 @@ def _open_files(spec: SourceSpec, access: Access, options: ReadOptions, progress
         stamps=versions_of([*result_files, *_files_read(tensor_paths, sources, is_model=model is not None)]),
         model=model,
         is_graph=is_graph,
+        draws=model is not None and diffusers_class_in(_folder_of(tensor_paths[0])) is not None,
         opened_as=_opened_as(file_layout.parts, len(sources)),
         joinable=len(sources) > 1 or _look_like_steps(file_layout),
     )
+
+
+def _folder_of(path: Path) -> Path:
+    return path if path.is_dir() else path.parent
 
 
 def _files_read(paths: Sequence[Path], sources: Sequence[Source], is_model: bool) -> list[Path]:

@@ -58,3 +58,10 @@ def test_the_output_of_clip_that_is_ruined_is_named(tmp_path):
     findings = " ".join(finding.message for finding in ns.trace(tmp_path).findings)
     assert "text_embeds" in findings
     assert "image_embeds" not in findings
+
+
+def test_a_folder_that_was_quantised_on_text_alone_is_not_cleared_for_pictures(tmp_path):
+    saved(tmp_path / "model", "llava")
+    result = ns.quantize(tmp_path / "model", tmp_path / "out", "int8:channel", risky_kl=1, unsafe_kl=2)
+    assert result.verdict == "risky"
+    assert [check.name for check in result.checks if "text alone" in check.text] == ["Everything was read"]

@@ -18,6 +18,8 @@ from numstab_core.exporters.compressed_tensors.checkpoint_layout import (
 )
 from numstab_core.exporters.compressed_tensors.folder_exporter import CompressedTensorsExporter
 from numstab_core.exporters.compressed_tensors.folder_writer import weight_bytes
+from numstab_core.models.inputs.multimodal.picture_sizes import has_pictures_and_text
+from numstab_core.models.inputs.pretrained_inputs import reads_pictures_in_text
 from numstab_core.models.sources.loaded_model import LoadedModel, StoredModel
 from numstab_core.models.sources.stored_weights import main_format
 from numstab_core.numerics.formats import FORMATS, FP32
@@ -41,6 +43,9 @@ class FolderContainer:
         dtype = _BF16 if settings.needs_bf16 else origin.dtype
         self._label = model.label
         self._settings = settings
+        self._lacks_pictures = reads_pictures_in_text(model.module) and not any(
+            map(has_pictures_and_text, model.batches)
+        )
         self._layout = CheckpointLayout(model.module, origin, dtype, tuple(settings.schemes.values()))
         self._scale_type = _BF16 if dtype is FP32 else dtype
         self.groups, self._notes = writable_groups(self._layout, settings, model.label)
@@ -90,7 +95,8 @@ class FolderContainer:
         return weight_bytes(written)
 
     def unchecked(self, written: Path, measured: Outcome, emulated: Outcome, thresholds: Thresholds) -> list[Skipped]:
-        return []
+        reason = "the model was measured on text alone. Give pictures as data"
+        return [Skipped("Inputs with pictures", reason, unread=1)] if self._lacks_pictures else []
 
     def add_card(self, written: Path, result: Quantisation, budget: Budget) -> None:
         write_card(written, self._label, result, self._settings, budget, self.wide)

@@ -98,14 +98,13 @@ def _lone_component(component: nn.Module, label: str, origin: StoredModel | None
 def _pipeline(place: Path | str, folder: Path, index: dict[str, Any], label: str, progress: Progress) -> OpenedModel:
     """Build the components that the pipeline's class takes, whatever else its index names."""
     pipeline_class = known_class(index.get("_class_name"), library().DiffusionPipeline)
+    names = [name for name in inspect.signature(pipeline_class).parameters if _names_a_component(index.get(name))]
+    if isinstance(place, str):
+        hub.download(place, progress, "model", subfolders=names)
     components: dict[str, Any] = {}
     stored_sizes = Counter[Format]()
-    for name in inspect.signature(pipeline_class).parameters:
-        if not _names_a_component(index.get(name)):
-            continue
+    for name in names:
         progress(0, f"Loading the {name} of {label}")
-        if isinstance(place, str) and any(file.startswith(f"{name}/") for file in hub.names_in(place)):
-            fetched(hub.within(place, name), "model", progress)
         if name in _AFTER_DRAWING:
             components[name] = True
             continue

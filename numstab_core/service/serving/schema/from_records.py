@@ -91,6 +91,7 @@ def answer_from(
         model=_source(record.model) if record.model else None,
         files=_files(record.files),
         is_graph=record.is_graph,
+        draws=record.draws,
         parameter_count=record.parameter_count,
         stability=_stability_report(record.stability) if record.stability else None,
         gradients=_gradient_report(record.gradients) if record.gradients else None,

@@ -299,6 +299,7 @@ class KeptAnswer(msgspec.Struct, frozen=True):
     model: KeptSource | None
     files: KeptFiles
     is_graph: bool = False
+    draws: bool = False
     parameter_count: int = 0
     stability: KeptStabilityReport | None = None
     gradients: KeptGradientReport | None = None

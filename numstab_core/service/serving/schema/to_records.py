@@ -77,6 +77,7 @@ def answer_record(answer: answers.Answer) -> records.KeptAnswer:
         model=_source(answer.model) if answer.model else None,
         files=_files(answer.files),
         is_graph=answer.is_graph,
+        draws=answer.draws,
         parameter_count=answer.parameter_count,
         stability=_stability_report(answer.stability) if answer.stability else None,
         gradients=_gradient_report(answer.gradients) if answer.gradients else None,
