@@ -98,4 +98,4 @@ def steps_chart(steps: Sequence[DenoisingStep], thresholds: Thresholds) -> go.Fi
             hovertemplate="Timestep %{x:.0f}<br>NaN, infinity or an exception<extra></extra>",
         )
     figure.update_xaxes(title="Timestep, from noise to picture", autorange="reversed")
-    return finish(figure.update_yaxes(title="SQNR (dB)", rangemode="tozero"), 320)
+    return finish(figure.update_yaxes(title="SQNR (dB), worse →", autorange="reversed", rangemode="tozero"), 320)

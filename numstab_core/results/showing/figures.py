@@ -112,8 +112,8 @@ def diffusion_sentences(details: DiffusionDetails | None) -> list[str]:
         sentences.append(f"The denoiser fails at {len(failing):,} timesteps, from {failing[0]:,} to {failing[-1]:,}.")
     if details.force_upcast:
         sentences.append(
-            "The VAE's config has force_upcast, so SDXL's pipelines run it in fp32 in place of fp16. Most others do "
-            "not, and neither did this run."
+            "The VAE's config has force_upcast, so SDXL's pipelines would run it in fp32. Other pipelines ignore that, "
+            "as this run did."
         )
     return sentences
 
