@@ -80,6 +80,14 @@ class GraphEdits:
     constants: dict[str, float] = field(default_factory=dict)
 
 
+class FixSubject(Word):
+    """What the code of a fix is given."""
+
+    MODULE = "module"
+    DIFFUSERS = "diffusers"  # a pipeline or one of its components
+    FUNCTION = "function"
+
+
 @dataclass(frozen=True)
 class Precision:
     """All that sets a candidate apart from its reference, as plain data.
@@ -101,10 +109,11 @@ class Precision:
     caches: dict[str, tuple[Operand, Operand]] = field(default_factory=dict)  # keys and values, by attention module
     scheme: str | None = None  # its name, if `layers` and `caches` are what is on trial
     graph: GraphEdits | None = None  # in place of `modules`, in a fix for ONNX
-    for_diffusers: bool = False  # a fix whose code takes a pipeline too, and turns `force_upcast` off
+    applied_to: str = FixSubject.MODULE
 
     def __post_init__(self) -> None:
         Recipe.store(self, "recipe")
+        FixSubject.store(self, "applied_to")
 
     @property
     def narrow(self) -> Format:

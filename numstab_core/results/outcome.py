@@ -18,6 +18,7 @@ WORST_ERROR = "worst_error"  # of any slice, as a share of its spread
 LOWEST_PSNR = "lowest_psnr_db"  # of any picture
 LOWEST_REGION_PSNR = "lowest_region_psnr_db"  # of any picture's worst region
 LOWEST_LATENT_SQNR = "lowest_latent_sqnr_db"  # of what a VAE's encoder makes of any picture
+NAN_IN_PICTURE = "nan_in_picture"  # its share of a picture that a pipeline has sampled
 DRIFT = "drift"  # between two pictures that were sampled from the same noise, as a share of their range
 
 

@@ -131,7 +131,7 @@ class OtherPart:
     part: str
     how: str  # a clause
     was_run: bool  # the candidate's outputs were made with it, so they show what it costs
-    grows_with_length: bool = False  # as RoPE's does, so that short inputs cannot clear it
+    may_matter_elsewhere: bool = False  # as RoPE's does on longer inputs, so that these cannot clear it
 
 
 @dataclass(frozen=True)
@@ -176,11 +176,11 @@ def part_changes_the_shape(port: PortPart) -> FindingText:
 @PORT_PART.rule(
     "setting",
     Severity.RISKY,
-    when=lambda port: port.difference.grows_with_length and port.severity is Severity.INFO,
-    basis="It changes what the user gets, and these inputs may be too short to say by how much.",
+    when=lambda port: port.difference.may_matter_elsewhere and port.severity is Severity.INFO,
+    basis="It changes what the user gets, and these inputs may not show by how much.",
 )
 def part_may_matter_later(port: PortPart) -> FindingText:
-    effect = f"These inputs give {port.figures}, but longer ones may do worse."
+    effect = f"These inputs give {port.figures}, but longer or other ones may do worse."
     return FindingText(f"{port.opening} {effect}", _COPY_THE_PART)
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from numstab_core.base.phrases import counted
 from numstab_core.numerics.intervals import wilson_interval
-from numstab_core.results.outcome import CHANGED_DECISIONS, CHANGED_INTEGERS, DRIFT, Metric
+from numstab_core.results.outcome import CHANGED_DECISIONS, CHANGED_INTEGERS, DRIFT, NAN_IN_PICTURE, Metric
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Severity
 
@@ -73,6 +73,13 @@ LIMITS = {
         basis="The two nearest are often as good as equal, so more may change than of labels.",
     ),
     "rank_agreement": _of_answers("{:.1%} of the pairs of scores are not reversed.", ideal=1),
+    NAN_IN_PICTURE: Limit(
+        "Each call to a model holds, but after the pipeline's own loop, {:.0%} of the picture is NaN.",
+        risky=1e-9,
+        unsafe=1e-9,
+        basis="A single NaN is a black pixel, and the next step spreads it.",
+        advice="Something between the calls overflows, most often in the scheduler. Try another one, or bf16.",
+    ),
     DRIFT: Limit(
         "Sampled from the same noise, the picture differs by {:.1%} of its range.",
         risky=0.1,

@@ -169,3 +169,12 @@ def test_the_layers_to_keep_out_of_fp8_are_those_whose_weights_it_flushes(tmp_pa
     assert "--keep decoder.conv_out" in str(run)
     assert "numstab quantize" not in str(run)
     assert ns.trace(vae, format="fp8_e4m3", keep=to_keep).verdict == "safe"
+
+
+def test_an_fp16_variant_with_other_weights_is_not_cleared_by_the_fp32_files(tmp_path):
+    vae = tiny.seeded(tiny.vae)
+    saved(copy.deepcopy(vae).half(), saved(vae, tmp_path), variant="fp16")
+    assert ns.trace(tmp_path, input_size=16).verdict == "safe"
+    tiny.plant_large_stream(vae.decoder, 1e5)
+    run = ns.trace(saved(vae.half(), tmp_path, variant="fp16"), input_size=16)
+    assert (run.verdict, "fp16.safetensors" in str(run)) == ("risky", True)

@@ -8,6 +8,7 @@ import diffusers
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import numstab_core as ns
 from numstab_core.base.errors import NumstabError
@@ -119,7 +120,37 @@ def test_the_sampled_pictures_are_those_of_each_pipelines_own_loop():
     assert run.details["output"]["metrics"]["drift"] == pytest.approx(expected, rel=1e-3)
     assert run.details["output"]["sqnr_db"] > 100  # every single call agrees
     assert run.verdict != "safe"
-    assert [entry.name for entry in run.skipped] == ["The candidate's scheduler"]
+    assert "scheduler is not the reference's: it differs in its prediction_type" in str(run)
+    assert "Only rounding" not in str(run)
+
+
+def test_a_setting_that_only_the_loop_reads_is_never_cleared(tmp_path):
+    folder = saved(tiny.seeded(tiny.vae), tmp_path / "a")
+    other = tiny.seeded(lambda: tiny.vae(latents_mean=[0.1] * 4, latents_std=[1.1] * 4, force_upcast=False))
+    run = ns.diff(folder, other)
+    assert (run.verdict, "latents_mean" in str(run)) == ("risky", True)
+    assert ns.diff(folder, tiny.seeded(lambda: tiny.vae(force_upcast=False))).verdict == "safe"
+
+
+def test_a_loop_that_overflows_between_its_calls_is_told_from_its_models():
+    class ThroughLargeValues(diffusers.DDIMScheduler):
+        def step(self, prediction, *args, **kwargs):
+            return super().step(prediction * 2.0**17 / 2.0**17, *args, **kwargs)
+
+    pipeline = tiny.seeded(lambda: tiny.stable_diffusion(ThroughLargeValues(steps_offset=1, clip_sample=False)))
+    assert np.isnan(drawn(copy.deepcopy(pipeline).to(torch.float16))).all()
+    run = ns.trace(pipeline, PROMPT)
+    assert run.verdict == "unsafe"
+    assert "100% of the picture is NaN" in str(run)
+    assert "scheduler" in str(run)
+
+
+def test_a_pipeline_that_starts_from_a_picture_takes_the_users(tmp_path):
+    parts = tiny.seeded(tiny.stable_diffusion).components
+    pipeline = diffusers.StableDiffusionImg2ImgPipeline(**parts, requires_safety_checker=False)
+    Image.linear_gradient("L").save(tmp_path / "ramp.png")
+    own, built_in = (ns.trace(pipeline, PROMPT, image=image) for image in (tmp_path / "ramp.png", None))
+    assert own.details["diffusion"]["pictures"]["reference"] != built_in.details["diffusion"]["pictures"]["reference"]
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def write_fixed_folder(model: LoadedModel, destination: Path, fix: Fix, progress
         stage = stage_progress(progress, 0.1, 0.7)
         evaluation = evaluate_written(exporter, precision, draft, original, model.task, model.batches, stage)
         stage = stage_progress(progress, 0.7, 1, "Checking the range of its values")
-        judgement = judge(evaluation, Thresholds(), unread=model.unread, progress=stage).without_trace()
+        judgement = judge(evaluation, Thresholds(), progress=stage).without_trace()
     return Conversion(
         destination=str(destination),
         bytes_before=original.bytes_under(IN_FP32),

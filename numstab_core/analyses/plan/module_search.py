@@ -18,9 +18,10 @@ from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.base.progress import Progress, stage_progress
 from numstab_core.engine.evaluate import measure
 from numstab_core.engine.ops.op_records import OpRecord, by_site
-from numstab_core.engine.precision import Precision, other_16_bit_format
+from numstab_core.engine.precision import FixSubject, Precision, other_16_bit_format
 from numstab_core.engine.tracing.blame import assign_blame
 from numstab_core.engine.tracing.op_trace import Baseline, TracedRun
+from numstab_core.models.sources.functions import FunctionModule
 from numstab_core.numerics.measures import headroom_bits
 from numstab_core.results.sites import Site
 from numstab_core.rules.task_measures import LIMITS
@@ -51,7 +52,7 @@ class ModuleSearch:
     """The `FixSearch` for torch. It proposes fixes in the format that was asked for and in the other."""
 
     def __init__(self, model: TorchModel, format: str, progress: Progress) -> None:
-        self._is_for_diffusers = isinstance(model, DiffusersModel)
+        self._subject = _subject_of(model)
         self.plain_cast = self._cast_fix(format)
         self.fp32_bytes = stored_bytes(model.wide_module)
         self.why_none = ""
@@ -77,14 +78,14 @@ class ModuleSearch:
         cheap = self._without_fp32(plain, widest, asked, leads)
         rescale = cheap.proposals[-1].precision.rescale
         # No fix could be cheaper, and each trace of a picture takes long. So the others wait to see if this one fails.
-        if self._is_for_diffusers and cheap.works and (rescale is None or rescale.survives_saving):
+        if self._subject is FixSubject.DIFFUSERS and cheap.works and (rescale is None or rescale.survives_saving):
             yield cheap.proposals
         proposals, self.why_none = self._with_fp32(cheap, plain, asked)
         alternatives, _ = self._with_fp32(self._without_fp32(other_plain, widest, other, leads), other_plain, other)
         yield proposals + alternatives
 
     def _cast_fix(self, format: str) -> Precision:
-        return replace(fix_kinds.cast_fix(format), for_diffusers=self._is_for_diffusers)
+        return replace(fix_kinds.cast_fix(format), applied_to=self._subject)
 
     def _without_fp32(self, plain: TracedRun, widest: TracedRun, trials: "_Trials", leads: Leads) -> _CheapFixes:
         """The plain cast, and a rescaling if that helps.
@@ -122,7 +123,8 @@ class ModuleSearch:
             return None
         rescale, headroom = found
         precision = replace(plain.precision, rescale=rescale)
-        if self._is_for_diffusers:  # its folders cannot hold epsilons, which may be nothing beside such large values
+        if self._subject is FixSubject.DIFFUSERS:
+            # Its folders cannot hold epsilons, which may be nothing beside such large values.
             foldable = replace(precision, rescale=replace(rescale, epsilons=(), settings=()))
             if leads.budget.used(measure(model, model.under(foldable), leads.task, batches)) <= AIM:
                 precision = foldable
@@ -171,6 +173,12 @@ class _Trials:
         shares = assign_blame(run, False, partial(self.baseline.round_only, run.precision)).shares
         sites = by_site(shares).values()
         return [executions[0] for executions in sites if sum(shares[op] for op in executions) > _NOTABLE_SHARE]
+
+
+def _subject_of(model: TorchModel) -> FixSubject:
+    if isinstance(model, DiffusersModel):
+        return FixSubject.DIFFUSERS
+    return FixSubject.FUNCTION if isinstance(model.module, FunctionModule) else FixSubject.MODULE
 
 
 def _proposal(run: TracedRun) -> Proposal:

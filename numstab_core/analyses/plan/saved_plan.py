@@ -17,7 +17,7 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import size_text
 from numstab_core.base.saving import write_file
 from numstab_core.engine.code_checksum import CHECKSUM_COMMENT
-from numstab_core.engine.precision import Precision
+from numstab_core.engine.precision import FixSubject, Precision
 from numstab_core.results.checks import Check, checks_in
 from numstab_core.results.outcome import OutputFigures
 from numstab_core.results.showing import lines
@@ -66,7 +66,7 @@ def is_for_a_graph(fix: Fix) -> bool:
 def folds_into_a_folder(fix: Fix) -> bool:
     """Whether it is a fix for diffusers in fp16 that lies wholly in the weights and the configs."""
     precision = fix.precision
-    if precision is None or not precision.for_diffusers or precision.format != "fp16":
+    if precision is None or precision.applied_to != FixSubject.DIFFUSERS or precision.format != "fp16":
         return False
     return precision.rescale.survives_saving if precision.rescale else fix.kind == FixKind.CAST
 

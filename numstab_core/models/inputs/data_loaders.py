@@ -11,6 +11,7 @@ from numstab_core.backends.torch.tree import tensors_in
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.base.phrases import listed
+from numstab_core.results.skipped import Skipped
 
 MOST_BATCHES = 64  # all are held in memory, and a DataLoader may never end
 
@@ -54,3 +55,17 @@ def taken_by(model: nn.Module, batch: Batch) -> Batch:
         f"The DataLoader gives {listed(map(str, batch.kwargs))}, but the model's arguments are {listed(names)}. "
         "Give a list of batches as the model takes them."
     )
+
+
+def doubtful_items(model: nn.Module, given: Batch, taken: Batch) -> tuple[Skipped, ...]:
+    """The first item of a tuple that was left out, if the model has an optional argument that it could be meant for."""
+    parameters = inspect.signature(model.forward).parameters.values()
+    by_position = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    position = len(taken.args)
+    if position >= min(len(given.args), len(by_position)):
+        return ()
+    reason = (
+        f"it may be a label or the argument {by_position[position]}, and was left out. Have the loader give dicts by "
+        "the arguments' names, or give a list of batches"
+    )
+    return (Skipped(f"Item {position + 1} of the DataLoader's batches", reason, unread=1),)

@@ -81,8 +81,8 @@ def open_candidate(
         if isinstance(reference.executable, DiffusersModel):
             from numstab_core.models.sources.diffusion.candidates import open_beside  # transformers is slow to import
 
-            executable, unread = open_beside(source, reference.executable, progress)
-            return CandidateModel(executable, executable.label, unread=unread)
+            opened = open_beside(source, reference.executable, progress)
+            return CandidateModel(opened.executable, opened.executable.label, unread=opened.unread)
         if source.script or source.is_in_memory:
             model = from_script(source.script) if source.script else from_module(source.module, (), source.label)
             if not isinstance(model.executable, TorchModel):

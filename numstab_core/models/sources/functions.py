@@ -53,7 +53,7 @@ class FunctionModule(nn.Module):
     @property
     def notes(self) -> tuple[str, ...]:
         holding = f", and holds {listed(self._attributes.values())}" if self._attributes else ""
-        return (f"The function ran as a module that calls it{holding}. A fix's code is for such a module.",)
+        return (f"The function ran as a module that calls it{holding}.",)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         held = {name: getattr(self, attribute) for name, attribute in self._attributes.items()}

@@ -13,7 +13,7 @@ from numstab_core.files.sources.exported_files import export_in
 from numstab_core.files.sources.onnx_files import graph_in
 from numstab_core.models.inputs.array_inputs import array_inputs
 from numstab_core.models.inputs.data_files import Medium, read_data
-from numstab_core.models.inputs.data_loaders import first_items, is_data_loader, taken_by
+from numstab_core.models.inputs.data_loaders import doubtful_items, first_items, is_data_loader, taken_by
 from numstab_core.models.inputs.prompt import InputOptions
 from numstab_core.models.inputs.saved_step import SavedStep, is_saved_step, read_step
 from numstab_core.models.sources import exported_models
@@ -94,7 +94,9 @@ def _on_data_loader(
     items, note = first_items(inputs.text)
     model = _load(source, replace(inputs, text=items), run_options, progress)
     if isinstance(model.executable, TorchModel):
-        model = replace(model, batches=tuple(taken_by(model.module, batch) for batch in model.batches))
+        taken = tuple(taken_by(model.module, batch) for batch in model.batches)
+        doubtful = doubtful_items(model.module, model.batches[0], taken[0])
+        model = replace(model, batches=taken, unread=(*model.unread, *doubtful))
     return replace(model, notes=(*model.notes, note))
 
 

@@ -16,7 +16,14 @@ from numstab_core.engine.executable import Generated
 from numstab_core.engine.scorer import InputAxis
 from numstab_core.engine.slices.of_pictures import psnr_db
 from numstab_core.models.tasks.task import Metrics, ValuesTask
-from numstab_core.results.outcome import DRIFT, LOWEST_LATENT_SQNR, LOWEST_PSNR, LOWEST_REGION_PSNR, Metric
+from numstab_core.results.outcome import (
+    DRIFT,
+    LOWEST_LATENT_SQNR,
+    LOWEST_PSNR,
+    LOWEST_REGION_PSNR,
+    NAN_IN_PICTURE,
+    Metric,
+)
 from numstab_core.rules.running.ops import UNLIMITED_GROWTH
 
 _MAIN_INPUTS = ("pixels", "sample", "hidden_states")  # of a VAE, a UNet and a transformer
@@ -60,8 +67,11 @@ class DiffusionTask(ValuesTask):
         return model.generate(call.sampling) if call and call.is_last else None
 
     def generation_metrics(self, reference: list[Generated], candidate: list[Generated]) -> Metrics:
-        drifts = [drift(*pictures) for pictures in zip(reference, candidate, strict=True) if pictures[0] is not None]
-        return {DRIFT: Metric(max(drifts))} if drifts else {}
+        pairs = [pictures for pictures in zip(reference, candidate, strict=True) if pictures[0] is not None]
+        nan_share = max((float(np.isnan(picture).mean()) for _, picture in pairs), default=0.0)
+        if nan_share:
+            return {NAN_IN_PICTURE: Metric(nan_share)}
+        return {DRIFT: Metric(max(drift(*pictures) for pictures in pairs))} if pairs else {}
 
     def for_any_model(self) -> "DiffusionTask":
         return self

@@ -50,9 +50,11 @@ class Scaled(nn.Module):
         return x * scale
 
 
-def test_a_label_is_not_taken_for_an_optional_argument():
+def test_a_label_is_left_out_and_an_item_that_could_be_an_argument_is_named():
     loader = DataLoader(TensorDataset(X, LARGE.expand(64, 8)), batch_size=16)
-    assert ns.trace(Scaled(), loader).verdict == "safe"
+    assert ns.trace(lambda x: x * 2, loader).verdict == "safe"
+    run = ns.trace(Scaled(), loader)
+    assert (run.verdict, "a label or the argument scale" in str(run)) == ("risky", True)
     assert ns.trace(lambda x, scale: x * scale, loader).verdict == "unsafe"
 
 
@@ -85,3 +87,19 @@ def test_so_is_its_file(tmp_path):
     (tmp_path / "model.keras").touch()
     with pytest.raises(ns.NumstabError, match="holds a Keras"):
         ns.trace(tmp_path / "model.keras")
+
+
+@pytest.mark.parametrize("gain", [1, 300])
+def test_a_fix_is_applied_to_the_function_itself(gain):
+    layer, matrix = nn.Linear(8, 8), torch.randn(8, 8)
+
+    def root_mean_square(x):
+        return (gain * layer(x @ matrix)).pow(2).mean(-1).sqrt()
+
+    expected = root_mean_square(X)
+    plan = ns.plan(root_mean_square, list(X.split(16)))
+    code = {}
+    exec(plan.code, code)  # noqa: S102
+    assert (plan.met, plan.fixes[0].format) == (True, "fp16")
+    torch.testing.assert_close(code["apply"](root_mean_square)(X).float(), expected, rtol=0.01, atol=0)
+    assert layer.weight.dtype == torch.float16

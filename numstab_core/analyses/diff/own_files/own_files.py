@@ -8,9 +8,11 @@ from typing import Any
 from numstab_core.analyses.diff.other_inputs import with_other_inputs
 from numstab_core.analyses.diff.output_matching import align_outputs, align_vocabularies
 from numstab_core.analyses.diff.own_files.comparison import FileComparison
+from numstab_core.analyses.diff.own_files.diffusers_settings import differing_settings
 from numstab_core.analyses.diff.own_files.outputs import ReadingOutputs, ReadOutput, own_label_order, own_pooling
 from numstab_core.analyses.diff.own_files.settings import compare_generation, compare_settings
 from numstab_core.backends.backend import BackendModel
+from numstab_core.backends.torch.diffusion.diffusers_model import DiffusersModel
 from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.phrases import listed
@@ -60,6 +62,8 @@ def own_files_of(candidate: CandidateModel, reference: LoadedModel) -> OwnFiles:
     if candidate.gguf:  # its weights are measured on the reference's tokens
         align = partial(align_vocabularies, size=candidate.gguf.vocabulary_size)
         return OwnFiles(FileComparison(list(candidate.gguf.differences)), align=align)
+    if isinstance(candidate.executable, DiffusersModel):
+        return OwnFiles(FileComparison(list(differing_settings(reference.module, candidate.executable.module))))
     comparison = FileComparison()
     own = candidate.processors
     is_from_files = isinstance(candidate.executable, TorchModel) and candidate.executable.stored_in is not None

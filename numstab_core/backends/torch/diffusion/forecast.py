@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from numstab_core.backends.torch.devices import free_bytes
+from numstab_core.backends.torch.interception.reference import KEPT_BYTES
 from numstab_core.backends.torch.memory import ResourceForecast, RunOptions, weight_bytes
 from numstab_core.backends.torch.tree import tensors_in
 from numstab_core.backends.torch.workload import Batch, call_plainly, copied
@@ -22,7 +23,7 @@ from numstab_core.base.phrases import size_text
 
 # These are fitted to SDXL's VAE.
 _SHARE_OF_BEST_SPEED = 0.6
-_COPIES_IN_A_TRACE = 2  # of all that the layers give in one pass
+_COPIES_IN_A_TRACE = 1.2  # of all that the layers give in one pass
 _PASSES_IN_A_TRACE = 12
 _TRACED_BATCHES = 3
 
@@ -45,7 +46,7 @@ def checked_picture_forecast(
     works = [by_shapes[key] for key in shapes]
 
     activation_bytes = _COPIES_IN_A_TRACE * max(work.values for work in works) * options.reference.bits // 8
-    needed, free = weight_bytes(model, options) + int(activation_bytes), free_bytes(options.device)
+    needed, free = weight_bytes(model, options) + int(activation_bytes) + 2 * KEPT_BYTES, free_bytes(options.device)
     if needed > free:
         raise NumstabError(
             f"Running {label} takes about {size_text(needed)}, and {size_text(free)} is free on {options.device}. "

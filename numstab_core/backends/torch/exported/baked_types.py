@@ -20,6 +20,7 @@ _LIMITS = {_FLOAT32.min: "min", _FLOAT32.max: "max", _FLOAT32.eps: "eps", _FLOAT
 _NAMES_A_TENSOR = re.compile(r"([\w.]*)\.dtype\b|^\(([\w.]+)(?<!\.dtype)\)$")  # or `.to(x)`
 _NAMES_A_VARIABLE = re.compile(r"\((dtype=)?\w+\)")
 _EPSILON = re.compile(rf"\bself\.({'|'.join(EPSILON_ATTRIBUTES)})\b")
+_NUMBER = re.compile(r"(?<![\w.])(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
 _CASTS = ("to", "to_copy")
 _TO = "torch.ops.aten.to.dtype"
 # The models of these libraries are written to run in whatever type they are cast to.
@@ -33,6 +34,9 @@ class TypeOf:
 
     source: Value | None  # the tensor that has it. If None, it is the type that the module is running in.
     limit: str = ""  # an attribute of `torch.finfo`
+    widens: Value | None = (
+        None  # the operand of a cast whose type is unknown. If that is in 16 bits, the type is float32.
+    )
 
 
 @dataclass(frozen=True)
@@ -112,9 +116,12 @@ class TypeRestorer:
             node.arguments["dtype"] = TypeOf(self._named_tensor(text, node, nodes))
             return
         self._guess_at(node)
+        if node.name == "arange" and not self._is_from_library(node):  # positions are nearly always made in fp32
+            return
         is_first_cast = is_cast and self._float_operand(node) and not has_widened  # which most often widens
-        if self._is_from_library(node) or not is_first_cast:
-            node.arguments["dtype"] = TypeOf(None)
+        # A cast is there to change something, so it widens a narrow operand, and narrows a wide one.
+        may_widen = is_first_cast and not self._is_from_library(node)
+        node.arguments["dtype"] = TypeOf(None, widens=self._float_operand(node) if may_widen else None)
 
     def _guess_at(self, node: Node) -> None:
         (self.assumed if self._is_from_library(node) else self.unknown).append(node)
@@ -139,8 +146,9 @@ class TypeRestorer:
         if re.search(r"finfo\(torch\.float(32)?\)", node.code):
             return
         numbers = [value for value in node.arguments.values() if isinstance(value, float)]
-        if "finfo(" in node.code and any(0 < abs(number) < 1e-4 and number not in _LIMITS for number in numbers):
-            self.unknown.append(node)  # it may be a multiple of an epsilon
+        written = {float(literal) for literal in _NUMBER.findall(node.code)}
+        if "finfo(" in node.code and any(number not in _LIMITS and abs(number) not in written for number in numbers):
+            self.unknown.append(node)  # it may have been computed from a limit
         for name, value in node.arguments.items():
             limit = _LIMITS.get(value) if isinstance(value, float) else None
             if limit is None:
@@ -176,9 +184,10 @@ class TypeRestorer:
         """The tensor whose type a node's source names: a weight, or a variable that the same call has assigned to."""
         match = _NAMES_A_TENSOR.search(text)
         variable = (match[1] or match[2] or "") if match else ""
-        if variable.startswith("self."):
+        _, _, attribute = variable.partition(".")  # of `self`, whatever the source calls that
+        if attribute:
             owner = node.scopes[-1].path if node.scopes else ""
-            weight = self._weights.get(f"{owner}{variable.removeprefix('self')}".lstrip("."))
+            weight = self._weights.get(f"{owner}.{attribute}".lstrip("."))
             return Value(weight) if weight else None
         if not variable or node not in nodes:
             return None

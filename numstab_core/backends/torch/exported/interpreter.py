@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from itertools import chain
+from itertools import islice
 from operator import attrgetter
 from typing import Any
 
@@ -78,8 +78,7 @@ class Interpreter:
         self._weights = body.weights
         if body.asks_for_its_type:
             with unwatched():
-                tensors = chain(self.values.values(), self._module.parameters(), [self._like])
-                self._dtype = next((tensor.dtype for tensor in tensors if is_real(tensor)), torch.float32)
+                self._dtype = self._own_dtype()
         self._run.held.append(self.values)
         try:
             for step, spent in zip(body.steps, body.last_uses, strict=True):
@@ -88,6 +87,14 @@ class Interpreter:
                     self.values.pop(name, None)
         finally:
             self._run.held.pop()
+
+    def _own_dtype(self) -> torch.dtype:
+        """The type that the module runs in. Where its input and its weights differ, the narrower hides no fault."""
+        groups = self.values.values(), self._module.parameters()
+        dtypes = [tensor.dtype for group in groups for tensor in islice(filter(is_real, group), 1)]
+        if not dtypes and self._like is not None:
+            return self._like.dtype
+        return min(dtypes, key=lambda dtype: dtype.itemsize, default=torch.float32)
 
     def resolved(self, argument: Any) -> Any:
         """What an argument of a node stands for in this call."""
@@ -98,6 +105,8 @@ class Interpreter:
                 return self.values[name]
             case list():
                 return list(map(self.resolved, argument))
+            case TypeOf(widens=Value() as operand) if self.resolved(operand).dtype != torch.float32:
+                return torch.float32
             case TypeOf(source, limit):
                 dtype = self.resolved(source).dtype if source else self._dtype
                 return getattr(torch.finfo(dtype), limit) if limit else dtype

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from numstab_core.engine.code_checksum import with_checksum
-from numstab_core.engine.precision import CODE_OPENING, Precision, Rescale
+from numstab_core.engine.precision import CODE_OPENING, FixSubject, Precision, Rescale
 from numstab_core.numerics.formats import FP32
 
 # The pieces of the file. Those with fields in braces go through str.format.
@@ -131,6 +131,31 @@ def apply(model):
             part.register_to_config(force_upcast=False)  # or a pipeline would take its VAE back to fp32
     return model
 """
+_FOR_A_FUNCTION = """
+
+def apply(function):
+    if isinstance(function, torch.nn.Module):
+        return apply_to_module(function)
+    import inspect
+
+    if inspect.ismethod(function):
+        held = {"self": function.__self__}
+    else:
+        variables = inspect.getclosurevars(function) if inspect.isfunction(function) else ({}, {})
+        held = {**variables[1], **variables[0]}
+    module = torch.nn.Module()
+    held = {f"{name}_" if hasattr(module, name) else name: value for name, value in held.items()}
+    for name, value in held.items():
+        if isinstance(value, (torch.nn.Module, torch.nn.Parameter)):
+            setattr(module, name, value)
+        elif torch.is_tensor(value):
+            module.register_buffer(name, value)
+    module.forward = function
+    for name, buffer in apply_to_module(module).named_buffers(recurse=False):
+        held[name].data = buffer
+    return module
+"""
+_APPLY_TO: dict[str, str] = {FixSubject.DIFFUSERS: _FOR_DIFFUSERS, FixSubject.FUNCTION: _FOR_A_FUNCTION}
 _RESCALE = {
     "WRITERS": """\
         for tensor in set(model.get_submodule(name).parameters()) - divided:
@@ -166,8 +191,7 @@ def python_code(precision: Precision) -> str:
         constants, body = _keeping_code(precision)
     else:
         constants, body = "", _casting_body(precision)
-    if precision.for_diffusers:
-        body += _FOR_DIFFUSERS
+    body += _APPLY_TO.get(precision.applied_to, "")
     format = precision.narrow
     head = _HEAD.format(opening=CODE_OPENING, name=format.name, dtype=format.dtype.name, constants=constants)
     return with_checksum(head + body)
@@ -180,12 +204,12 @@ def _list_constant(comment: str, constant: str, names: Sequence[str]) -> str:
 
 
 def _main_function(precision: Precision) -> str:
-    return "apply_to_module" if precision.for_diffusers else "apply"
+    return "apply_to_module" if precision.applied_to in _APPLY_TO else "apply"
 
 
 def _casting_body(precision: Precision, steps: str = "") -> str:
     # diffusers' own `to` warns of any cast.
-    cast = "torch.nn.Module.to(model, DTYPE)" if precision.for_diffusers else "model.to(DTYPE)"
+    cast = "torch.nn.Module.to(model, DTYPE)" if precision.applied_to == FixSubject.DIFFUSERS else "model.to(DTYPE)"
     return _CAST.format(function=_main_function(precision), steps=steps, cast=cast)
 
 

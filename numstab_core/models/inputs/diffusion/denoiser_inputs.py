@@ -29,10 +29,9 @@ def denoiser_inputs(model: DiffusersModel, options: InputOptions) -> PreparedInp
     denoiser: Any = model.module
     if options.data is not None:
         return array_inputs(denoiser, read_data(options.data, Medium.ARRAYS, model.label))
+    advice = f"{model.label} is one part of a pipeline. Give the whole pipeline, or this part's arguments as arrays."
     if options.text is not None or options.image or options.target or not is_denoiser(denoiser):
-        raise NumstabError(
-            f"{model.label} is one part of a pipeline. Give the whole pipeline, or this part's arguments as arrays."
-        )
+        raise NumstabError(advice)
     side = largest_side(denoiser, options)
     drawings = [picture for _, picture in colourful_drawings(side // compression(denoiser))]
     generator = torch.Generator().manual_seed(0)
@@ -41,6 +40,10 @@ def denoiser_inputs(model: DiffusersModel, options: InputOptions) -> PreparedInp
     for index, timestep in enumerate(timesteps):
         batches.append(_arguments(denoiser, pixel_values(drawings[index % len(drawings)]), timestep, side, generator))
         labels.append(f"timestep {timestep}")
+    try:
+        inspect.signature(denoiser.forward).bind(**batches[0])
+    except TypeError as error:
+        raise NumstabError(f"numstab cannot make all the arguments of this model. {advice}") from error
     if compression(denoiser) == 1 and batches[0].keys() == {"sample", "timestep"}:
         return PreparedInputs(batches, labels, "The inputs are built-in drawings under noise.")
     note = "The latents and the text's features are made up. For real ones, give the whole pipeline."

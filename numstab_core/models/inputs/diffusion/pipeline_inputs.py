@@ -9,11 +9,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor, nn
 
 from numstab_core.backends.torch.diffusion.autoencoder import is_autoencoder, normalised
@@ -27,6 +28,7 @@ from numstab_core.engine.executable import Raised
 from numstab_core.models.inputs.data_files import Medium, read_data
 from numstab_core.models.inputs.diffusion.sizes import fitting_side, is_denoiser, largest_side
 from numstab_core.models.inputs.drawings import colourful_drawings
+from numstab_core.models.inputs.picture_files import read_picture
 from numstab_core.models.inputs.prompt import Example, InputOptions, PreparedInputs
 
 _PROMPTS = (
@@ -53,10 +55,15 @@ def pipeline_inputs(model: DiffusersModel, options: InputOptions, progress: Prog
         activity = f"Drawing picture {number:,} of {len(samplings):,} in fp32"
         drawn = model.generate([Batch((), {})], partial(_calls_while_drawing, sampling, progress, activity))
         if isinstance(drawn, Raised):
-            raise NumstabError(f"{model.label} cannot draw a picture at full precision: {drawn.text}")
+            raise NumstabError(
+                f"{model.label} cannot draw a picture at full precision: {drawn.text.rstrip('.')}. If it needs "
+                "more than a prompt and a picture, give its components one by one, with their arguments as arrays."
+            )
         assert drawn
         batches += drawn[0]
     steps = listed(dict.fromkeys(str(sampling.arguments.get("num_inference_steps", "its")) for sampling in samplings))
+    if any(map(is_autoencoder, pipeline.children())):
+        note += " Its VAE also encodes each picture, as it would for img2img."
     drew = f"It drew {counted(len(samplings), 'picture')}, in {steps} steps"
     note += f" {drew}, and each call to one of its models is an input."
     return PreparedInputs(batches, [_label(batch.args[0]) for batch in batches], note.strip())
@@ -64,8 +71,9 @@ def pipeline_inputs(model: DiffusersModel, options: InputOptions, progress: Prog
 
 def _prompts(pipeline: PipelineModule, options: InputOptions, label: str) -> tuple[list[str], str]:
     """The user's prompts, if any, with a note on where they are from."""
-    if options.image or options.target or options.is_ready_made:
-        raise NumstabError(f"{label} is a pipeline, and takes only prompts. For pictures, give its VAE alone.")
+    takes_a_picture = not pipeline.call_parameters.keys().isdisjoint(("image", "control_image"))
+    if (options.image and not takes_a_picture) or options.target or options.is_ready_made:
+        raise NumstabError(f"{label} is a pipeline that takes only prompts. For pictures, give its VAE alone.")
     data = None if options.data is None else read_data(options.data, Medium.TEXT, label)
     if data and data.medium is not Medium.TEXT:
         raise NumstabError(f"{label} is a pipeline, and takes only prompts. For arrays, give one of its components.")
@@ -93,6 +101,8 @@ def _samplings(pipeline: PipelineModule, prompts: list[str], options: InputOptio
         is_last = seed == len(prompts) - 1
         side = largest if is_last else fitting_side(pipeline, min(largest, _SMALL_SIDE))
         _, drawing = list(colourful_drawings(side))[seed % 2]
+        if options.image:
+            drawing = ImageOps.fit(read_picture(Path(options.image)), (side, side))
         arguments = {
             "prompt": prompt,
             "class_labels": [_CLASSES[seed % 2] % _class_count(pipeline)],

@@ -1,6 +1,7 @@
 """Builds a pipeline's components from their folders, with classes of diffusers and transformers alone."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,10 @@ from numstab_core.files.sources import variants
 from numstab_core.files.sources.screening import read_settings, screened_copy
 from numstab_core.models.sources import configs, stored_weights
 from numstab_core.numerics.formats import Format
+from numstab_core.results.skipped import Skipped
 
 _WEIGHTS = re.compile(r"(diffusion_pytorch_model|pytorch_model|model)([.-].*)?\.(safetensors|bin)")
+_VARIANT = re.compile(r"(diffusion_pytorch_model|model)\.(fp16|bf16)(-.*)?\.safetensors")
 _ATTENTION_IN_OLD_FILES = {".query.": ".to_q.", ".key.": ".to_k.", ".value.": ".to_v.", ".proj_attn.": ".to_out.0."}
 
 
@@ -53,6 +56,22 @@ def weight_files(folder: Path) -> list[Path]:
     """The files of a component's weights. Of several variants, such as fp16, they are those of the widest."""
     names = (path.name for path in folder.iterdir() if _WEIGHTS.fullmatch(path.name))
     return [folder / name for name in variants.choose(names).chosen]
+
+
+def other_variants(folder: Path, label: str) -> Iterator[Skipped]:
+    """The files of a 16-bit variant that are not the widest weights, rounded. Its user would load other weights."""
+    chosen = weight_files(folder)
+    others = [path for path in sorted(folder.iterdir()) if _VARIANT.fullmatch(path.name) and path not in chosen]
+    widest = stored_weights.read_all_weights(chosen) if others else {}
+    for path in others:
+        variant = stored_weights.read_weights(path)
+        if not all(name in widest and _is_rounding_of(tensor, widest[name]) for name, tensor in variant.items()):
+            reason = f"it holds other weights than {chosen[0].name}, which was run. Give a folder with just one of them"
+            yield Skipped(f"{path.name} of {label}", reason, unread=1)
+
+
+def _is_rounding_of(narrow: Tensor, wide: Tensor) -> bool:
+    return torch.equal(narrow, wide.to(narrow.dtype))
 
 
 def _config(folder: Path, name: str, label: str) -> dict[str, Any]:

@@ -24,12 +24,13 @@ from numstab_core.models.inputs.diffusion.denoiser_inputs import denoiser_inputs
 from numstab_core.models.inputs.diffusion.pipeline_inputs import pipeline_inputs
 from numstab_core.models.inputs.diffusion.sizes import compression, native_side
 from numstab_core.models.inputs.prompt import InputOptions
-from numstab_core.models.sources.diffusion.components import build_component, known_class
+from numstab_core.models.sources.diffusion.components import build_component, known_class, other_variants
 from numstab_core.models.sources.loaded_model import LoadedModel, StoredModel, batches_of
 from numstab_core.models.sources.model_source import ModelSource
 from numstab_core.models.sources.pretrained import explaining, fetched
 from numstab_core.models.tasks.diffusion import DiffusionTask
 from numstab_core.numerics.formats import FP32, Format
+from numstab_core.results.skipped import Skipped
 
 # They look at the finished picture, and have no part in drawing it.
 _AFTER_DRAWING = ("safety_checker", "feature_extractor", "watermarker")
@@ -43,6 +44,7 @@ class OpenedModel:
     origin: StoredModel | None
     has_force_upcast: bool  # which has been turned off
     left_out: tuple[str, ...] = ()  # the components that are not run
+    unread: tuple[Skipped, ...] = ()
 
 
 def load(source: ModelSource, input_options: InputOptions, run_options: RunOptions, progress: Progress) -> LoadedModel:
@@ -61,7 +63,8 @@ def load(source: ModelSource, input_options: InputOptions, run_options: RunOptio
     is_pipeline = isinstance(model.module, PipelineModule)
     task = DiffusionTask(native_side(model.module), compression(model.module), is_pipeline, opened.has_force_upcast)
     batches = tuple(inputs.batches) if is_pipeline else batches_of(inputs.batches)
-    loaded = LoadedModel(model, batches, label, task, origin=opened.origin).described_by(inputs)
+    unread = () if input_options.apart else opened.unread  # a plan is for the widest weights, whatever lies beside them
+    loaded = LoadedModel(model, batches, label, task, unread=unread, origin=opened.origin).described_by(inputs)
     if opened.left_out:
         return replace(loaded, notes=(*loaded.notes, f"Not run: its {listed(opened.left_out)}."))
     return loaded
@@ -80,7 +83,8 @@ def open_without_inputs(source: ModelSource, progress: Progress) -> OpenedModel:
         component, stored_in = build_component(
             "diffusers", read_settings(folder, "config.json")["_class_name"], folder, label
         )
-    return _lone_component(component, label, StoredModel(folder, stored_in or FP32))
+        opened = _lone_component(component, label, StoredModel(folder, stored_in or FP32))
+        return replace(opened, unread=tuple(other_variants(folder, label)))
 
 
 def _from_memory(model: Any, label: str) -> OpenedModel:
@@ -103,6 +107,7 @@ def _pipeline(place: Path | str, folder: Path, index: dict[str, Any], label: str
         hub.download(place, progress, "model", subfolders=names)
     components: dict[str, Any] = {}
     stored_sizes = Counter[Format]()
+    unread: list[Skipped] = []
     for name in names:
         progress(0, f"Loading the {name} of {label}")
         if name in _AFTER_DRAWING:
@@ -112,9 +117,10 @@ def _pipeline(place: Path | str, folder: Path, index: dict[str, Any], label: str
         own_folder = component_folder(folder, name)
         components[name], stored_in = build_component(package_name, class_name, own_folder, f"{label}'s {name}")
         if stored_in:
+            unread += other_variants(own_folder, f"{label}'s {name}")
             stored_sizes[stored_in] += sum(weight.numel() for weight in components[name].parameters())
     origin = StoredModel(folder, max(stored_sizes, key=stored_sizes.__getitem__, default=FP32))
-    return _assembled(pipeline_class, components, index, label, origin)
+    return replace(_assembled(pipeline_class, components, index, label, origin), unread=tuple(unread))
 
 
 def _names_a_component(entry: Any) -> bool:

@@ -84,6 +84,6 @@ def compare_prompts(
 def _setting_differences(as_run: SettingsAsRun) -> Iterator[OtherPart]:
     for name, (original, stored) in as_run.changes.items():
         if name != CONTEXT:
-            yield OtherPart(*change_text(name, original, stored), was_run=True, grows_with_length=True)
+            yield OtherPart(*change_text(name, original, stored), was_run=True, may_matter_elsewhere=True)
         elif stored < original:  # a longer context takes nothing away
             yield OtherPart(*change_text(name, original, stored), was_run=False)

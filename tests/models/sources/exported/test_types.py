@@ -159,3 +159,47 @@ def test_nor_is_a_decomposed_graph(tmp_path):
 def test_a_model_that_was_exported_in_fp16_runs_in_its_own_types(tmp_path):
     run = ns.trace(exported(Overflowing(InAHelper).half(), tmp_path, (X.half(),)))
     assert (run.verdict, run.checks[0].status) == ("unsafe", "passed")
+
+
+class ToAWeightsType(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(8, 8), nn.Linear(8, 8)
+
+    def forward(me, x):  # noqa: N805
+        return me.second((me.first(x).float() * 1e5).to(me.first.weight.dtype) / 1e5)
+
+
+class ToALocalsType(ToAWeightsType):
+    def forward(self, x):
+        weight = self.first.weight
+        return self.second((self.first(x).float() * 1e5).to(weight.dtype) / 1e5)
+
+
+@pytest.mark.parametrize("model_class", [ToAWeightsType, ToALocalsType])
+def test_a_plan_does_not_take_a_weights_type_for_the_inputs(model_class, tmp_path):
+    model = model_class()
+    plan = ns.plan(exported(model, tmp_path), list(X.expand(2, *X.shape) * torch.tensor([1, 0.9]).view(2, 1, 1, 1)))
+    code = {}
+    exec(plan.code, code)  # noqa: S102
+    assert plan.met
+    torch.testing.assert_close(code["apply"](copy.deepcopy(model))(X).float(), model(X), atol=0.03, rtol=0)
+
+
+def with_positions(x):
+    return x + torch.arange(32, dtype=torch.float32).sin().to(x.dtype)
+
+
+class NarrowingInAHelper(nn.Module):
+    def forward(self, x):
+        return with_positions(x / 500)
+
+
+class WithAMultipleOfEpsilon(nn.Module):
+    def forward(self, x):
+        return x / (x.abs() + torch.finfo(x.dtype).eps * 1000)
+
+
+@pytest.mark.parametrize("norm", [NarrowingInAHelper, WithAMultipleOfEpsilon])
+def test_a_guess_is_risky_and_no_worse(norm, tmp_path):
+    assert ns.trace(exported(Overflowing(norm), tmp_path)).verdict == "risky"
