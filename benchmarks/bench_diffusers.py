@@ -1,11 +1,12 @@
 """SDXL's VAE in fp16: numstab's fix beside the usual ways out, on larger pictures than the search saw.
 
-All of it is run by plain diffusers, from fp32. Give it your own pictures to use in place of the drawn ones.
+Plain diffusers encodes and decodes each picture. Give files as arguments to use them in place of the drawn ones.
 """
 
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -44,9 +45,10 @@ def drawn_pictures():
 
 
 @torch.no_grad()
-def round_trips(vae, pictures):
+def round_trips(vae, pictures, given_in=None):
+    """`given_in` is the type in which a pipeline hands the VAE its pixels, if that is not the VAE's own."""
     with SumsInFp32():
-        return torch.cat([vae(pixels.to(vae.dtype)).sample.float() for pixels in pictures])
+        return torch.cat([vae(pixels.to(given_in or vae.dtype).to(vae.dtype)).sample.float() for pixels in pictures])
 
 
 def size(vae):
@@ -54,6 +56,7 @@ def size(vae):
 
 
 def main(files):
+    names = [Path(file).name for file in files] or ["discs", "blurred discs", "ramps"]
     pictures = [Image.open(file).convert("RGB") for file in files] or drawn_pictures()
     pixels = [
         torch.tensor(np.array(ImageOps.fit(each, (SIDE, SIDE)))).permute(2, 0, 1)[None] / 127.5 - 1 for each in pictures
@@ -68,23 +71,19 @@ def main(files):
         plan = ns.plan(MODEL)
         seconds = time.perf_counter() - start
         print(plan, ns.convert(MODEL, Path(scratch, "fixed"), plan=plan), sep="\n")
+        in_fp16 = partial(AutoencoderKL.from_pretrained, dtype=torch.float16)
         ways = {
-            "a plain cast to fp16": AutoencoderKL.from_pretrained(MODEL, dtype=torch.float16),
-            "bf16": AutoencoderKL.from_pretrained(MODEL, dtype=torch.bfloat16),
-            "force_upcast: fp16 weights, run in fp32": AutoencoderKL.from_pretrained(
-                MODEL, dtype=torch.float16
-            ).float(),
-            "numstab's folder, in fp16": AutoencoderKL.from_pretrained(Path(scratch, "fixed"), dtype=torch.float16),
+            "a plain cast to fp16": (in_fp16(MODEL), None),
+            "bf16": (AutoencoderKL.from_pretrained(MODEL, dtype=torch.bfloat16), None),
+            "force_upcast: fp16 weights and pixels, run in fp32": (in_fp16(MODEL).float(), torch.float16),
+            "numstab's folder, in fp16": (in_fp16(Path(scratch, "fixed")), None),
         }
         rows = []
-        for name, vae in ways.items():
-            given = round_trips(vae, pixels)
-            psnr = 10 * (4 / (given.clamp(-1, 1) - expected.clamp(-1, 1)).square().mean((1, 2, 3))).log10()
-            sqnr = 10 * (expected.square().mean((1, 2, 3)) / (given - expected).square().mean((1, 2, 3))).log10()
-            rows.append((name, f"{size(vae) / size(original):.0%}", f"{psnr.min():.1f}", f"{sqnr.min():.1f}"))
-    print_table(
-        f"{MODEL}, the worst of {len(pixels)} pictures", ("how", "bytes in memory", "PSNR, dB", "SQNR, dB"), rows
-    )
+        for name, (vae, given_in) in ways.items():
+            errors = round_trips(vae, pixels, given_in).clamp(-1, 1) - expected.clamp(-1, 1)
+            psnrs = 10 * (4 / errors.square().mean((1, 2, 3))).log10()
+            rows.append((name, f"{size(vae) / size(original):.0%}", *(f"{psnr:.1f}" for psnr in psnrs)))
+    print_table(f"{MODEL}: PSNR in dB against fp32, encoded and decoded", ("how", "bytes in memory", *names), rows)
     print(f"\nThe plan took {seconds:.0f} s, which is {seconds / one_pass:.0f} round trips at {SIDE} pixels.")
 
 

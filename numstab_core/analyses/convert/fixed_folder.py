@@ -10,7 +10,6 @@ from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import CPU
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, stage_progress
-from numstab_core.engine.checking import inputs_text
 from numstab_core.engine.judge import judge
 from numstab_core.engine.precision import IN_FP32
 from numstab_core.exporters.diffusers_folder import DiffusersExporter
@@ -52,7 +51,7 @@ def write_fixed_folder(model: LoadedModel, destination: Path, fix: Fix, progress
         overflowed=(),
         notes=(
             *verdict_notes(judgement, "The written folder", "from_pretrained loads it in fp16"),
-            inputs_text(evaluation),
+            f"The largest has {model.task.size_text(model.task.largest_of(model.batches))}.",
             *note_sentences(stayed_behind),
         ),
         verdict=judgement.verdict.value,
