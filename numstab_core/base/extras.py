@@ -9,7 +9,13 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import listed
 
 # The oldest releases on which the features that call `check_versions` have been tested.
-TESTED_VERSIONS = {"compressed-tensors": "0.21.0", "peft": "0.22.0", "torch": "2.13.0", "transformers": "5.27.1"}
+TESTED_VERSIONS = {
+    "compressed-tensors": "0.21.0",
+    "diffusers": "0.44.0",
+    "peft": "0.22.0",
+    "torch": "2.13.0",
+    "transformers": "5.27.1",
+}
 
 
 def import_extra(module: str, extra: str, purpose: str) -> Any:

@@ -2,15 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 from numstab_core.backends.torch.precision.hugging_face import transformers_silenced
-from numstab_core.base.extras import import_extra
+from numstab_core.base.extras import check_versions, import_extra
 
 
+@cache
 def library() -> Any:
-    """The diffusers package. Raises NumstabError if it is not installed."""
-    return import_extra("diffusers", "diffusers", "Running a diffusers model")
+    """The diffusers package. Raises NumstabError if it is not installed, or is too old."""
+    diffusers = import_extra("diffusers", "diffusers", "Running a diffusers model")
+    check_versions("Running a diffusers model", "diffusers", "transformers")
+    return diffusers
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from numstab_core.base.errors import MissingFileError
 from numstab_core.base.phrases import listed
 from numstab_core.base.progress import Progress
 from numstab_core.files.sources import hub
-from numstab_core.files.sources.companions import PIPELINE_INDEX
+from numstab_core.files.sources.companions import PIPELINE_INDEX, diffusers_class_in
 from numstab_core.files.sources.screening import read_settings
 from numstab_core.models.inputs.diffusion.autoencoder_inputs import autoencoder_inputs
 from numstab_core.models.inputs.diffusion.denoiser_inputs import denoiser_inputs
@@ -80,9 +80,7 @@ def open_without_inputs(source: ModelSource, progress: Progress) -> OpenedModel:
         index = read_settings(folder, PIPELINE_INDEX)
         if index is not None:
             return _pipeline(source.places[0], folder, index, label, progress)
-        component, stored_in = build_component(
-            "diffusers", read_settings(folder, "config.json")["_class_name"], folder, label
-        )
+        component, stored_in = build_component("diffusers", diffusers_class_in(folder), folder, label)
         opened = _lone_component(component, label, StoredModel(folder, stored_in or FP32))
         return replace(opened, unread=tuple(other_variants(folder, label)))
 
@@ -108,11 +106,8 @@ def _pipeline(place: Path | str, folder: Path, index: dict[str, Any], label: str
     components: dict[str, Any] = {}
     stored_sizes = Counter[Format]()
     unread: list[Skipped] = []
-    for name in names:
+    for name in [name for name in names if name not in _AFTER_DRAWING]:
         progress(0, f"Loading the {name} of {label}")
-        if name in _AFTER_DRAWING:
-            components[name] = True
-            continue
         package_name, class_name = index[name]
         own_folder = component_folder(folder, name)
         components[name], stored_in = build_component(package_name, class_name, own_folder, f"{label}'s {name}")
@@ -140,8 +135,9 @@ def component_folder(folder: Path, name: str) -> Path:
 def _assembled(
     pipeline_class: Any, components: dict[str, Any], index: Any, label: str, origin: StoredModel | None
 ) -> OpenedModel:
-    left_out = tuple(name for name in _AFTER_DRAWING if components.get(name) is not None)
-    running = {name: part for name, part in components.items() if part is not None and name not in left_out}
+    """A pipeline of these components. `index` is its model_index.json, or the config that it has in memory."""
+    left_out = tuple(name for name in _AFTER_DRAWING if _names_a_component(index.get(name)))
+    running = {name: part for name, part in components.items() if part is not None and name not in _AFTER_DRAWING}
     settings: dict[str, Any] = {}
     for name, parameter in inspect.signature(pipeline_class).parameters.items():
         if name in ("requires_safety_checker", "add_watermarker"):
