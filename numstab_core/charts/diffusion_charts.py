@@ -93,6 +93,7 @@ def steps_chart(steps: Sequence[DenoisingStep], thresholds: Thresholds) -> go.Fi
             x=timesteps[failed],
             y=np.zeros(failed.sum()),
             name="fails",
+            cliponaxis=False,
             mode="markers",
             marker={"symbol": MARKS["nan"].symbol, "color": VERDICT_COLOURS["unsafe"], "size": 11},
             hovertemplate="Timestep %{x:.0f}<br>NaN, infinity or an exception<extra></extra>",

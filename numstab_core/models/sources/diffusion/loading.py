@@ -129,7 +129,9 @@ def component_folder(folder: Path, name: str) -> Path:
         return folder / name
     if name in ("unet", "scheduler"):
         return folder
-    raise MissingFileError(f"{folder.name} has no folder {name}, which its {PIPELINE_INDEX} names.", names=[name])
+    raise MissingFileError(
+        f"There is no folder {name}, which {PIPELINE_INDEX} names. Give the whole folder.", names=[name]
+    )
 
 
 def _assembled(
