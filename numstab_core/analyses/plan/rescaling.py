@@ -28,6 +28,7 @@ _SCALED_BY_FIRST_INPUT = (
     | op_names.names("pad upsample_nearest2d avg_pool2d")
 )
 _SCALED_BY_ALL_INPUTS = op_names.names("add sub cat stack")
+_PEAK_ERROR = 1.1  # the peaks are measured in bf16, and can be this much higher in fp16
 _MOST_POWER = 24  # of two. Dividing by more would take a value of 1 below fp16's smallest.
 
 
@@ -48,7 +49,8 @@ def _rescale(
     peaks = {op: plain.peak(op) for op in plain.ops if op.format == plain.precision.narrow}
     # How many times over the scale divides each op's peak. Inside a norm, it is the square that overflows.
     degrees = {op: 2 if region.epsilon_of(op) else 1 for op, peak in peaks.items() if limit < peak < math.inf}
-    power = max((math.ceil(math.log2(peaks[op] / limit) / degree) for op, degree in degrees.items()), default=0)
+    excess_bits = (math.log2(_PEAK_ERROR * peaks[op] / limit) / degree for op, degree in degrees.items())
+    power = math.ceil(max(excess_bits, default=0))
 
     too_large = [op for op, degree in degrees.items() if degree == 1]
     norm_inputs = [source for op, degree in degrees.items() if degree == 2 for source in region.module_inputs(op)]

@@ -12,6 +12,7 @@ from torch import nn
 import numstab_core as ns
 from numstab_core.backends.torch.precision.python_code import python_code
 from numstab_core.examples.transformer import load_example
+from numstab_core.models.inputs.built_in_texts import SOURCES_AND_TARGETS
 
 
 def applied(code, model):
@@ -47,6 +48,15 @@ def test_flan_t5_is_fixed_in_fp16_at_little_more_than_half_its_size(hub_model, t
     applied(next(fix for fix in working if fix.kind == "rescale").code, model).save_pretrained(tmp_path)
     loaded = transformers.T5ForConditionalGeneration.from_pretrained(tmp_path).half()
     assert kl_between(model, loaded, **inputs) <= 1e-4
+
+
+def test_a_rescale_has_room_where_a_peak_in_bf16_is_just_under_a_power_of_two(hub_model):
+    folder = hub_model("google/flan-t5-small")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    pairs = SOURCES_AND_TARGETS[:6]
+    batches = [dict(tokenizer(pair.text, text_target=pair.target, return_tensors="pt")) for pair in pairs]
+    plan = ns.plan(folder, batches, "fp16")
+    assert (plan.met, plan.fixes[0].kind) == (True, "rescale")
 
 
 def test_distilgpt2_is_fixed_in_bf16_by_its_head(hub_model):
