@@ -102,6 +102,17 @@ def test_the_estimate_for_the_embedding_and_the_head_is_their_measured_harm(tmp_
     assert result.estimate == pytest.approx(kl_of(tmp_path / "a.gguf", (folder, model)), rel=0.25)
 
 
+def test_the_estimate_for_a_head_with_feedback_is_its_measured_harm(tmp_path):
+    """A trained model's last hidden state has a few large channels, which move together."""
+    folder = tmp_path / "model"
+    model = tiny(folder, "llama", tie_word_embeddings=False)
+    model.model.embed_tokens.weight[:, [3, 40]] = 1.0
+    model.model.norm.weight[[3, 40]] = 6.0
+    model.save_pretrained(folder)
+    result = ns.quantize(folder, tmp_path / "a.gguf", "Q4_0", keep=["layers", "embed_tokens"], inputs=TOKENS)
+    assert result.estimate == pytest.approx(kl_of(tmp_path / "a.gguf", (folder, model)), rel=0.25)
+
+
 def test_stacked_experts_are_quantised_to_a_kl_budget(tmp_path):
     tiny(tmp_path / "model", "qwen3_moe")
     result = ns.quantize(tmp_path / "model", tmp_path / "a.gguf", max_kl=0.02, inputs=TOKENS)
@@ -234,6 +245,23 @@ def test_a_name_limits_the_time_too_and_a_size_in_bytes_does_not():
     assert list(scores.formats_in(scores.within(search, Budget(size=88))).values()) == ["Q5_0"] * 4
     fast = scores.within(search, Budget(like="Q4_0"))
     assert (list(scores.formats_in(fast).values()), fast.error) == (["IQ4_NL", "IQ4_NL", "IQ4_NL", "Q8_0"], 1 + 2 + 3)
+
+
+def test_a_format_that_is_too_slow_for_one_large_layer_is_still_given_to_small_ones():
+    """The large layer would gain the most for its time, but only the small one fits the limit."""
+    groups = {
+        name: LayerGroup(
+            32 * size,
+            sizes={"keep": 64 * size, "IQ4_NL": 18 * size, "Q5_0": 22 * size},
+            harms={"IQ4_NL": harm, "Q5_0": harm / 4},
+            times={"IQ4_NL": 1.0 * size, "Q5_0": 1.8 * size},
+        )
+        for name, size, harm in (("large", 10, 100.0), ("small", 1, 1.0))
+    }
+    settings = parse_quantize_settings("IQ4_NL,Q5_0", None, "gptq", (), as_gguf=True)
+    scores = LayerScores(settings, groups, 0, 704, "fp32", "fp16", named_sizes={"Q4_0": 242}, named_times={"Q4_0": 12})
+    mix = scores.within(scores.search(settings.formats), Budget(like="Q4_0"))
+    assert scores.formats_in(mix) == {"large": "IQ4_NL", "small": "Q5_0"}
 
 
 def test_the_pre_tokenizer_is_that_of_tokenizer_json_where_the_class_has_another(tmp_path):

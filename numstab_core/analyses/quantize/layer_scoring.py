@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -66,23 +67,27 @@ def harms_of(
 def _harms_by_vocabulary(
     matrix: Tensor, sample: VocabularySample, choices: Mapping[str, LayerFormats], with_feedback: bool
 ) -> dict[str, float]:
-    """`harms_of` for an embedding or a head, from rows that are drawn as often as they matter."""
+    """`harms_of` for an embedding or a head, from rows that are drawn as often as they matter.
+
+    They are few enough to be really rounded, with feedback that is fitted to some of the tokens and tried on the rest.
+    """
     steps = (torch.arange(_DRAWN_ROWS) + 0.5) / _DRAWN_ROWS
     rows = matrix[torch.searchsorted(sample.row_shares.cumsum(0), steps).clamp(max=len(matrix) - 1)]
-    directions = sample.directions
-    column_harms = directions.square().sum(0)
-    energies = None
-    fitted_tokens = round(len(directions) * (1 - _CHECKED))
-    if with_feedback and fitted_tokens >= FEWEST_TOKENS:
-        fitted, unseen = replace(sample, directions=directions[:fitted_tokens]), directions[fitted_tokens:]
-        left_over = ErrorFeedback.of(input_moments(fitted)).left_over(unseen)
-        column_harms *= (left_over.square().sum() / unseen.square().sum()).nan_to_num(1)
-        energies = input_moments(sample).energies
+    unseen, fitted = sample.directions, None
+    fitted_tokens = round(len(unseen) * (1 - _CHECKED))
+    if with_feedback and fitted_tokens >= FEWEST_TOKENS and unseen[fitted_tokens:].any():
+        fitted = input_moments(replace(sample, directions=unseen[:fitted_tokens]))
+        unseen = unseen[fitted_tokens:]
+    unseen_to_all = (sample.directions.square().sum() / unseen.square().sum()).nan_to_num(1)
 
+    @cache
     def harm_in(operand: Operand | None) -> float:
         assert operand
-        errors = torch.from_numpy(_grid(rows, operand, energies).rounded(rows.numpy())).sub_(rows)
-        return float(errors.square().mean(0) @ column_harms)
+        grid = _grid(rows, operand, fitted.energies if fitted else None)
+        rounded = (
+            rounded_with_feedback(rows, grid, fitted, None) if fitted else torch.from_numpy(grid.rounded(rows.numpy()))
+        )
+        return float(unseen_to_all * fast_product(rounded.sub_(rows), unseen.T).square().sum(1).mean())
 
     return {name: harm_in(formats.weights) for name, formats in choices.items()}
 

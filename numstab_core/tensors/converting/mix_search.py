@@ -54,11 +54,17 @@ class MixSearch:
         best = self.within_size(size)
         if is_fast(best):
             return best
+        # A choice that is too slow in any mix would drive the price up for all the other tensors.
+        fastest = np.where(self.costs.offered, times, np.inf).min(1, keepdims=True)
+        if fastest.sum() > limit:
+            return best
+        offered = self.costs.offered & (times - fastest <= limit - fastest.sum())
+        errors = np.where(offered, self.costs.errors, np.inf)
         low, high = _PRICE_POWERS
         unit = (best.error or 1.0) / limit
         for _ in range(_BISECTIONS):
             power = (low + high) / 2
-            costs = replace(self.costs, errors=self.costs.errors + unit * 2**power * times)
+            costs = replace(self.costs, errors=errors + unit * 2**power * times, offered=offered)
             priced = replace(self, costs=costs, frontier=tradeoffs.frontier_of(costs, costs.formats[1:]))
             mix = priced.within_size(size)
             if is_fast(mix):
