@@ -1,6 +1,6 @@
 """Runs a reference and its candidates on the same batches, and scores each candidate against the reference."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -93,10 +93,15 @@ class Evaluation:
 
     def highest_peaks(self) -> dict[Site, float]:
         """Each op's largest value on any batch."""
-        highest: dict[Site, float] = {}
-        for result in self.results:
-            highest |= {site: peak for site, peak in result.peaks.items() if peak > highest.get(site, 0.0)}
-        return highest
+        return merge_peaks(result.peaks for result in self.results)
+
+
+def merge_peaks(by_batch: Iterable[Mapping[Site, float]]) -> dict[Site, float]:
+    """Each op's largest peak over several batches."""
+    highest: dict[Site, float] = {}
+    for peaks in by_batch:
+        highest |= {site: peak for site, peak in peaks.items() if peak > highest.get(site, 0.0)}
+    return highest
 
 
 def evaluate(

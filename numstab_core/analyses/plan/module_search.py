@@ -16,7 +16,7 @@ from numstab_core.backends.torch.diffusion.diffusers_model import DiffusersModel
 from numstab_core.backends.torch.structure import ModuleTree, stored_bytes
 from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.base.progress import Progress, stage_progress
-from numstab_core.engine.evaluate import measure
+from numstab_core.engine.evaluate import measure, merge_peaks
 from numstab_core.engine.ops.op_records import OpRecord, by_site
 from numstab_core.engine.precision import FixSubject, Precision, other_16_bit_format
 from numstab_core.engine.tracing.blame import assign_blame
@@ -114,9 +114,7 @@ class ModuleSearch:
     def _rescaled(self, plain: TracedRun, widest: TracedRun, leads: Leads) -> Proposal | None:
         """A rescaling that has room for the peaks on all the searched batches, and on larger ones."""
         model, batches = self._model, leads.plain_cast.batches
-        peaks: dict[Site, float] = {}
-        for execution in model.under(widest.precision).run(batches):
-            peaks |= {site: peak for site, peak in execution.peaks.items() if peak > peaks.get(site, 0.0)}
+        peaks = merge_peaks(execution.peaks for execution in model.under(widest.precision).run(batches))
         on_all_batches = widest.with_peaks(peaks).with_room_for(leads.forecast_peaks)
         found = find_rescale(self._structure, on_all_batches, plain.precision.narrow)
         if found is None:

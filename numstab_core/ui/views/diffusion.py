@@ -11,7 +11,7 @@ from numstab_core.ui.views import widgets
 
 
 def details_of(run: Run) -> DiffusionDetails:
-    """They are empty for a Run of any other model."""
+    """The denoising steps and pictures of a Run, which are empty unless it is of a diffusion model."""
     for details_class in (TraceDetails, CompareDetails):
         if run.kind == details_class.kind:
             return details_class.of(run).diffusion or DiffusionDetails()
