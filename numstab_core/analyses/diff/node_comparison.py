@@ -22,7 +22,7 @@ from numstab_core.engine.judgement import Judgement
 from numstab_core.engine.precision import IN_FP32, Precision, expand_recipe
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.models.tasks.task import Task
-from numstab_core.numerics.formats import FP32, MODEL_FORMATS
+from numstab_core.numerics.formats import FP32
 from numstab_core.numerics.measures import (
     DB_PER_BIT,
     difference_measures,
@@ -98,7 +98,7 @@ def _fp32_floor_db(model: OnnxModel, batch: Batch, task: Task) -> float:
 
 def _unreached_nodes(model: OnnxModel) -> tuple[Skipped, ...]:
     """The nodes in branches that no input entered. They may hold anything, in whatever format the candidate runs."""
-    return model.unmeasured(cast_plan_for(model.graph, expand_recipe(Recipe.CAST, MODEL_FORMATS[0])))
+    return model.unmeasured(cast_plan_for(model.graph, expand_recipe(Recipe.CAST, "bf16")))
 
 
 class _NodeComparison:

@@ -76,7 +76,7 @@ def _op_row(op: OpRecord, trial: TracedRun, blame: Blame, reference: Format) -> 
     row |= bit_measures(op.sqnr_db, reference, expected_db)
     bits_in = bit_measures(op.sqnr_in_db, reference, expected_db)["bits"]
     may_reach_output = op.sensitive or not trial.differentiable
-    peak = trial.own_peak(op) if may_reach_output else 0.0
+    peak = max([trial.own_peak(op), *(value.peak for value in op.intermediates)]) if may_reach_output else 0.0
     own_sqnr = sqnr_db(SumOfSquares(op_error.signal), SumOfSquares(op_error.noise))
     is_mask = infinities_are_mask(op.values, op.site.module, Role.ACTIVATION, running=True)
     if op.layer:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from numstab_core.backends.onnx.element_types import ANY_INPUT
 from numstab_core.backends.onnx.graph import Graph, Node
+from numstab_core.engine.growth import has_less_range
 from numstab_core.engine.precision import Precision
 from numstab_core.numerics.formats import FP32, Format
 from numstab_core.results.vocabulary import Recipe
@@ -37,6 +38,15 @@ class CastPlan:
         operands = {node: self.operands[node] for node in nodes if node in self.operands}
         results = {name: self.results[name] for node in operands for name in node.outputs if name in self.results}
         return replace(self, results=results, operands=operands)
+
+    def format_of(self, node: Node) -> Format | None:
+        """The format of the node's results, if they are rounded."""
+        return next(filter(None, map(self.results.get, node.outputs)), None)
+
+    def may_overflow(self, node: Node) -> bool:
+        """Whether the node computes in a format that has less range than fp32."""
+        format = self.format_of(node)
+        return format is not None and has_less_range(format)
 
     def is_stored_narrow(self, graph: Graph, constant: str) -> bool:
         """Whether a file stores the constant in 16 bits. One that any node needs in fp32 is stored so, and cast."""

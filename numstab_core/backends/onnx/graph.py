@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from numstab_core.backends.onnx.library import onnx
 from numstab_core.numerics.formats import Format
 from numstab_core.results.sites import Site
 
@@ -35,6 +36,13 @@ class Node:
     def narrowable(self) -> bool:
         """Whether the node can be taken to 16 bits."""
         return bool(self.narrowable_inputs or self.narrowable_outputs)
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        """The value of one of the op's attributes, or `default` if the node does not have it."""
+        for attribute in self.proto.attribute:
+            if attribute.name == name:
+                return onnx.helper.get_attribute_value(attribute)
+        return default
 
     @cached_property
     def reads(self) -> tuple[str, ...]:

@@ -14,9 +14,10 @@ from numstab_core.backends.backend import AdaptInputs, BackendModel
 from numstab_core.backends.onnx.cast_plan import CastPlan, cast_plan_for, peak_of
 from numstab_core.backends.onnx.graph import Graph
 from numstab_core.backends.onnx.library import onnx
+from numstab_core.backends.onnx.running.intermediates import intermediates_of
 from numstab_core.backends.onnx.running.interpreter import GraphRuntime, Interpreter, NodeStep
 from numstab_core.backends.onnx.running.kernels import NodeError, Value
-from numstab_core.backends.onnx.running.latent import unreached_nodes
+from numstab_core.backends.onnx.running.latent import unmeasured_nodes
 from numstab_core.backends.onnx.running.node_tracer import NodeTracer
 from numstab_core.backends.onnx.running.torch_names import flops_of, function_of
 from numstab_core.backends.onnx.scores_behind_indices import scores_behind_integer_outputs
@@ -159,14 +160,14 @@ class OnnxModel(BackendModel):
                 yield name, values
 
     def unmeasured(self, casts: CastPlan) -> tuple[Skipped, ...]:
-        """The nodes that hold a graph which cannot be looked into, and the narrow ones that no run has reached."""
+        """The nodes that hold a graph which cannot be looked into, and the narrow ones that no run has cleared."""
         opaque = (
             node
             for node in self.graph.nodes.values()
             if any(attribute.HasField("g") for attribute in node.proto.attribute)
         )
         reasons = dict.fromkeys(opaque, "the graph inside it ran as it is")
-        reasons |= dict.fromkeys(unreached_nodes(self.machine, casts), "no input entered its branch or loop")
+        reasons |= unmeasured_nodes(self.machine, casts)
         return tuple(Skipped(str(node.site), reason, unread=1) for node, reason in reasons.items())
 
 
@@ -194,6 +195,11 @@ class OnnxCandidate:
                     peaks[step.node.site] = max(peaks.get(step.node.site, 0.0), peak_of(values))
                 elif function_of(step.node) in op_names.OVERFLOWING and values.max() == math.inf:
                     peaks[step.node.site] = math.inf
+            if self.casts.may_overflow(step.node):
+                for value in intermediates_of(step.node, step.operands):
+                    site = step.node.site._replace(op=value.name)
+                    peak = value.peak if value.peak <= self.precision.narrow.largest else math.inf
+                    peaks[site] = max(peaks.get(site, 0.0), peak)
 
         execution = self.traceable.execute(self.casts, [batch], watch)
         return replace(execution, peaks=peaks, cost=Cost(bytes=stored_bytes, work=work.total(), wide_work=work[False]))

@@ -25,6 +25,14 @@ class OpKey(NamedTuple):
     occurrence: int  # within that call
 
 
+class Intermediate(NamedTuple):
+    """A value inside a fused op, which a kernel may hold in the op's own format."""
+
+    name: str  # such as "variance"
+    peak: float
+    is_in_every_kernel: bool  # else some hold it in fp32
+
+
 @dataclass(frozen=True)
 class RoundedSide:
     """One operand of a quantised product."""
@@ -78,6 +86,7 @@ class OpRecord:
     from_integers: bool  # it turns whole numbers, such as positions, into floats
     absorbed: float  # the share of a sum's results that equal an operand, though the true sum does not
     peak_score: float = 0.0  # inside fused attention, which holds its scores in fp32
+    intermediates: tuple[Intermediate, ...] = ()  # inside a graph's fused node
     kernel: Kernel | None = None  # whose result it has, if a CPU's and a GPU's differ
     layer: LayerRecord | None = None
     constant_names: tuple[str, ...] = ()  # where the model has names for its `constants`

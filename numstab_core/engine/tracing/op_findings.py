@@ -34,6 +34,7 @@ from numstab_core.rules.running.ops import (
     FUSED_SCORES,
     GROWTH,
     INFINITE_TENSOR,
+    INTERMEDIATE,
     LARGE_CONSTANT,
     LOST_EPSILON,
     OVERFLOW,
@@ -42,6 +43,7 @@ from numstab_core.rules.running.ops import (
     ConcealedOverflow,
     GrowingPeak,
     InfiniteTensor,
+    IntermediatePeak,
     LargeConstant,
     LostEpsilon,
     OpPeak,
@@ -105,6 +107,7 @@ class OpExplainer:
         findings = [
             *about_tensors,
             *about_ops,
+            *self._intermediates(output),
             *self._exception(),
             *about_output,
             *self._fused_scores(output),
@@ -316,6 +319,23 @@ class OpExplainer:
         if op:
             case = OpPeak(**self._fields_of(op), peak=op.peak_score, thresholds=output.thresholds)
             yield from FUSED_SCORES.findings(case)
+
+    def _intermediates(self, output: OutputCase) -> Iterator[Finding]:
+        """The worst value inside each fused node, if it overflows or comes close."""
+        for executions in by_site(op for op in self.run.ops if op.intermediates).values():
+            cases = (
+                IntermediatePeak(
+                    **self._fields_of(op),
+                    peak=value.peak,
+                    thresholds=output.thresholds,
+                    intermediate=value.name,
+                    is_in_every_kernel=value.is_in_every_kernel,
+                )
+                for op in executions
+                for value in op.intermediates
+            )
+            highest_first = sorted(cases, key=lambda case: -case.peak)
+            yield from worst_first(INTERMEDIATE.findings(*highest_first))[:1]
 
     def _culprits(self, blame: Blame, severity: Severity) -> Iterator[Finding]:
         """The ops with most of the error. A run that is not safe always has one, or else a quantised layer."""

@@ -271,6 +271,52 @@ def scores_near_the_limit(op: OpPeak) -> FindingText:
 
 
 @dataclass(frozen=True)
+class IntermediatePeak(OpPeak):
+    """A graph's fused node, with the peak of a value inside it."""
+
+    intermediate: str
+    is_in_every_kernel: bool
+
+    @property
+    def opening(self) -> str:
+        return f"Inside {self.site}, the {self.intermediate} reaches {_magnitude_text(self.peak)}"
+
+    @property
+    def advice(self) -> str:
+        return f"{self.keep_wide}, or scale its input down. `numstab plan` finds such a fix, and tests it."
+
+
+INTERMEDIATE: RuleTable[IntermediatePeak] = RuleTable()  # the first that fires
+
+
+@INTERMEDIATE.rule(
+    "overflow",
+    lambda op: Severity.UNSAFE if op.is_in_every_kernel else Severity.RISKY,
+    when=lambda op: op.peak > op.format.largest,
+    basis="On CUDA, onnxruntime stores attention's projections in the node's type. Its SkipLayerNormalization up to "
+    "1.24, and DirectML's LayerNormalization, sum the variance in that type too.",
+)
+def intermediate_overflows(op: IntermediatePeak) -> FindingText:
+    kernels = "GPU kernels" if op.is_in_every_kernel else "Some GPU kernels"
+    return FindingText(
+        f"{op.opening}, past {op.limit}. {kernels} hold it in {op.format.name}, though a CPU's do not.", op.advice
+    )
+
+
+@INTERMEDIATE.rule(
+    "headroom",
+    Severity.RISKY,
+    when=lambda op: headroom_bits(op.peak, op.format) <= op.thresholds.min_headroom_bits,
+    basis=HEADROOM_BASIS,
+)
+def intermediate_near_the_limit(op: IntermediatePeak) -> FindingText:
+    return FindingText(
+        f"{op.opening}, or {op.peak / op.format.largest:.0%} of {op.format.name}'s largest value.",
+        f"Other inputs may overflow here, on a GPU. {op.advice}",
+    )
+
+
+@dataclass(frozen=True)
 class RaisingOp(TracedOp):
     """An op that raises in the narrow format, though it runs in the reference."""
 

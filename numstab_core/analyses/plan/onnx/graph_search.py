@@ -14,7 +14,7 @@ from numstab_core.analyses.plan.onnx.trials import Trials, edited
 from numstab_core.backends.onnx.cast_plan import cast_plan_for
 from numstab_core.backends.onnx.graph import Node
 from numstab_core.backends.onnx.onnx_model import OnnxModel
-from numstab_core.backends.onnx.running.latent import lost_epsilons, unreached_nodes
+from numstab_core.backends.onnx.running.latent import lost_epsilons, unmeasured_nodes
 from numstab_core.base.progress import Progress
 from numstab_core.engine.precision import Precision
 from numstab_core.engine.tracing.worst_batches import MOST_TRACED
@@ -103,10 +103,10 @@ class GraphSearch:
         return any(other.name in names for other in (node, *makers))
 
     def _eligible_nodes(self, ranges: Ranges, constants: Mapping[str, float]) -> list[Node]:
-        """The nodes that may leave fp32: their values have room, an input has reached them, and no epsilon is lost."""
+        """The nodes that may leave fp32: their values have room, all of them were measured, and no epsilon is lost."""
         graph = self._graph
         casts = cast_plan_for(graph, edited(graph, self._format, self._narrowable, constants))
         guards = [node for node, _ in lost_epsilons(graph, casts)]
         guarded = [reader for node in guards for reader in graph.readers.get(node.outputs[0], ())]
-        doubtful = {*unreached_nodes(self._model.machine, casts), *guards, *guarded}
+        doubtful = {*unmeasured_nodes(self._model.machine, casts), *guards, *guarded}
         return [node for node in casts.operands if ranges.has_room(node) and node not in doubtful]

@@ -11,6 +11,7 @@ from numstab_core.analyses.plan.saved_plan import HEADROOM_BITS
 from numstab_core.backends.onnx.cast_plan import cast_plan_for, clamped_constant, peak_of
 from numstab_core.backends.onnx.graph import Node
 from numstab_core.backends.onnx.onnx_model import OnnxModel
+from numstab_core.backends.onnx.running.intermediates import intermediates_of
 from numstab_core.backends.onnx.running.interpreter import NodeStep
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.numerics.formats import Format
@@ -20,7 +21,7 @@ from numstab_core.numerics.rounding import round_to
 
 
 class Ranges:
-    """Each node's largest operand or result, from a run of the batches in fp32 with these constants moved."""
+    """Each node's largest operand, intermediate or result, in a run in fp32 with these constants moved."""
 
     def __init__(
         self, model: OnnxModel, batches: Sequence[Batch], format: Format, constants: Mapping[str, float]
@@ -44,6 +45,8 @@ class Ranges:
             self._value_peaks[name] = self._peak(values)
         for index in node.narrowable_outputs:
             self._raise_peak(node, self._value_peaks.get(node.outputs[index], 0.0))
+        for value in intermediates_of(node, step.operands):
+            self._raise_peak(node, value.peak)
         for index in node.narrowable_inputs:
             name = node.inputs[index]
             if name in graph.makers and name not in graph.weights:

@@ -7,22 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numstab_core.backends.onnx.graph import Node
-from numstab_core.backends.onnx.library import onnx
 from numstab_core.backends.onnx.running.kernels import Value
 from numstab_core.numerics.formats import Format
 
 
-def _setting(node: Node, name: str) -> Any:
-    """The value of one of the node's attributes, or 0 if it does not have it."""
-    for attribute in node.proto.attribute:
-        if attribute.name == name:
-            return onnx.helper.get_attribute_value(attribute)
-    return 0
-
-
 def accumulates(node: Node) -> bool:
     is_scatter = node.op in ("ScatterElements", "ScatterND")
-    return node.op == "CumSum" or (is_scatter and _setting(node, "reduction") == b"add")
+    return node.op == "CumSum" or (is_scatter and node.attribute("reduction") == b"add")
 
 
 def added_in_turn(node: Node, operands: Sequence[Value], format: Format) -> NDArray[np.float32]:
@@ -38,9 +29,9 @@ def added_in_turn(node: Node, operands: Sequence[Value], format: Format) -> NDAr
 
 def _cumulate(node: Node, terms: NDArray[Any]) -> None:
     """Replaces the terms by their running sums along the first axis."""
-    terms = terms[::-1] if _setting(node, "reverse") else terms
+    terms = terms[::-1] if node.attribute("reverse") else terms
     sums = np.cumsum(terms, 0, terms.dtype)
-    if _setting(node, "exclusive"):
+    if node.attribute("exclusive"):
         terms[:1] = 0
         terms[1:] = sums[:-1]
     else:
@@ -52,5 +43,5 @@ def _targets(node: Node, indices: NDArray[Any]) -> tuple[NDArray[Any], ...]:
     if node.op == "ScatterND":
         return tuple(np.moveaxis(indices, -1, 0))
     by_axis: list[NDArray[Any]] = list(np.indices(indices.shape, sparse=True))
-    by_axis[_setting(node, "axis")] = indices
+    by_axis[node.attribute("axis", 0)] = indices
     return tuple(by_axis)

@@ -144,7 +144,7 @@ class Interpreter:
             results = self.compute(node, operands)
             return NodeStep(node, position, operands, results, unrounded=list(results))
         rounded = self._rounded_operands(node, operands, operand_formats)
-        node_format = next(filter(None, map(self._plan.results.get, node.outputs)), None)
+        node_format = self._plan.format_of(node)
         if node_format and node.op in RECURRENT:
             results = stepwise(node, rounded, node_format, self.compute)
         else:

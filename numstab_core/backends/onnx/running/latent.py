@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from numstab_core.backends.onnx.cast_plan import MOVES, CastPlan
 from numstab_core.backends.onnx.graph import Graph, Node
+from numstab_core.backends.onnx.running.intermediates import has_unknown_intermediates
 from numstab_core.backends.onnx.running.interpreter import GraphRuntime
 from numstab_core.backends.onnx.running.torch_names import function_of
 from numstab_core.engine.ops import op_names
@@ -19,6 +20,13 @@ def lost_epsilons(graph: Graph, cast_plan: CastPlan) -> Iterator[tuple[Node, str
             values = cast_plan.constants.get(name, graph.weights.get(name))
             if values is not None and values.size == 1 and 0 < values.item() <= format.smallest / 2:
                 yield node, name
+
+
+def unmeasured_nodes(machine: GraphRuntime, cast_plan: CastPlan) -> dict[Node, str]:
+    """The nodes in 16 bits that no run so far has shown to be sound, each with the reason."""
+    unknown = (node for node in cast_plan.operands if cast_plan.may_overflow(node) and has_unknown_intermediates(node))
+    reasons = dict.fromkeys(unknown, "what its kernel holds in 16 bits is not known")
+    return reasons | dict.fromkeys(unreached_nodes(machine, cast_plan), "no input entered its branch or loop")
 
 
 def unreached_nodes(machine: GraphRuntime, cast_plan: CastPlan) -> list[Node]:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from numstab_core.backends.onnx.cast_plan import CastPlan, peak_of
 from numstab_core.backends.onnx.graph import Node
 from numstab_core.backends.onnx.running.accumulating import accumulates
+from numstab_core.backends.onnx.running.intermediates import intermediates_of
 from numstab_core.backends.onnx.running.interpreter import GraphRuntime, Interpreter, NodeStep
 from numstab_core.backends.onnx.running.kernels import Value, is_random
 from numstab_core.backends.onnx.running.recurrent import RECURRENT
@@ -60,6 +61,7 @@ class NodeTracer:
         cast_peak = max(map(peak_of, cast_values), default=0.0)
         casts_whole_numbers = any(values.size and (values == values.round()).all() for values in cast_values)
 
+        intermediates = intermediates_of(node, step.operands) if self._plan.may_overflow(node) else ()
         for index, (name, result) in enumerate(zip(node.outputs, step.results, strict=False)):
             self._makers.pop(name, None)
             if not isinstance(result, np.ndarray) or not result.size:
@@ -91,6 +93,7 @@ class NodeTracer:
                 constants=tuple(constants.values()),
                 from_integers=casts_whole_numbers or (node.op == "Cast" and step.operands[0].dtype.kind in "iu"),
                 absorbed=_absorbed(step, values, true, result.shape) if function in op_names.SUMS else 0.0,
+                intermediates=intermediates if index == 0 else (),
                 constant_names=tuple(constants),
                 function_name=function,
             )

@@ -50,7 +50,7 @@ def stepwise(node: Node, operands: Sequence[Value], format: Format, compute: Com
     directions, _, width = given[_RECURRENT_WEIGHTS].shape
     time_steps, batch_size = sequence.shape[:2]
     state_positions = slice(_FIRST_STATE, _FIRST_STATE + _state_count(node))
-    is_reversed = any(attribute.name == "direction" and attribute.s == b"reverse" for attribute in node.proto.attribute)
+    is_reversed = node.attribute("direction") == b"reverse"
 
     outputs = np.zeros((time_steps, directions, batch_size, width), np.float32)
     final_states = []
