@@ -45,7 +45,9 @@ if page:
     link = address.of(this_tab())
     st.page_link(f"pages/{page}.py", label="See it in full", icon=":material/arrow_forward:", query_params=link)
 elif view.answer.is_graph:
-    model_run_form.trace_button("Run the graph in fp16 and bf16", is_primary=True)
+    with st.container(horizontal=True):
+        model_run_form.trace_button("Run the graph in fp16 and bf16", is_primary=True)
+        st.button("Quantise it", icon=":material/compress:", on_click=address.go_to, args=("pages/Trade_offs.py",))
 
 chart_slot = st.container()
 chosen = view.variant

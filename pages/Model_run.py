@@ -27,7 +27,7 @@ if view is None:
 
 run = view.run
 rows = rows_of(view)
-takes_schemes = isinstance(view.answer.request, TraceRequest) and not view.answer.is_graph
+takes_schemes = isinstance(view.answer.request, TraceRequest)
 overview.advice(view, recommend(rows, run), request)
 diffusion.pictures(run, view.variant if len(rows) > 1 else rows[0].name)
 overview.chart(view, rows, view.variant, key="variant")

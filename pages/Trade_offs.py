@@ -8,7 +8,6 @@ from numstab_core.examples import catalogue
 from numstab_core.results.vocabulary import RunKind
 from numstab_core.service.requests import OpenRequest
 from numstab_core.service.runtimes import runtimes_for
-from numstab_core.service.viewing import has_torch_model
 from numstab_core.ui import shell
 from numstab_core.ui.forms import model_fields, open_form
 from numstab_core.ui.forms.trade_offs.budget import limit_of
@@ -41,13 +40,13 @@ if answer.quantise_error:
     st.caption(plain(f"No quantised folder can be made for transformers or vLLM. {answer.quantise_error}"))
 if answer.run_error:
     st.warning(plain(f"The model could not be run. {answer.run_error}"))
-planner: Planner = QuantisedPlanner(view, runtime) if runtime.quantises_layers else StoredPlanner(view, runtime)
+planner: Planner = QuantisedPlanner(view, runtime) if runtime.file_kind else StoredPlanner(view, runtime)
 
 opening_sentence = st.container()
 budget_row = st.container(horizontal=True, vertical_alignment="bottom")
 picture = st.container()
 planner.choose_settings()
-asked = inputs_form(view) if has_torch_model(answer) else None
+asked = inputs_form(view) if answer.model else None
 with opening_sentence:
     headings.out_of_date(answer, asked)
     search = planner.search()

@@ -13,6 +13,7 @@ MIN_SQNR_DB = 30.0  # for an output that is not logits
 ROUNDINGS = ("gptq", "nearest")
 USUAL_FORMATS = ("int4:group64", "int8:channel")
 USUAL_GGUF_FORMATS = ("Q3_K", "IQ4_XS", "IQ4_NL", "Q4_K", "Q5_0", "Q5_K", "Q6_K", "Q8_0")
+USUAL_ONNX_FORMATS = ("int4:group32", "int8:channel", "int8:group32", "keep")
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
 from numstab_core.engine.executable import Executable, Execution, Probe, Recording
 from numstab_core.engine.precision import IN_FP32, Precision
+from numstab_core.engine.quantised_layers import Calibration, Layer
+from numstab_core.engine.schemes import Scheme
 from numstab_core.numerics.formats import FP32, Format
 from numstab_core.results.vocabulary import Recipe
 
@@ -68,6 +70,10 @@ class BackendModel(ABC):
     def prepared(self, options: RunOptions, batches: Sequence[Batch], progress: Progress) -> Self:
         """The model, set up for an analysis. Raises NumstabError if that will not fit, or cannot be done."""
         return self
+
+    def calibrate(self, batches: Sequence[Batch], schemes: Sequence[Scheme]) -> tuple[list[Layer], Calibration]:
+        """Run the batches, and return all of the model's layers with what these schemes need to know of them."""
+        raise NumstabError("This kind of model cannot be quantised.")
 
     def in_float64(self, batches: Sequence[Any]) -> Self:
         raise NumstabError("This kind of model cannot be run in fp64.")

@@ -43,7 +43,7 @@ def convert(
     as_json: JsonOption = False,
     fail_on: FailOnOption = FailOn.UNSAFE,
 ) -> None:
-    """Write a checkpoint again in another format or a mix, a language model as GGUF, or an ONNX graph in fp16."""
+    """Write a checkpoint again in another format or a mix, a language model as GGUF, or an ONNX graph in fewer bits."""
     from numstab_core.analyses.convert import convert as converting
     from numstab_core.cli.printing import print_result
     from numstab_core.results.showing.export import strict_json

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from numstab_core.analyses.defaults import ROUNDINGS, USUAL_FORMATS, USUAL_GGUF_FORMATS
+from numstab_core.analyses.defaults import ROUNDINGS, USUAL_FORMATS, USUAL_GGUF_FORMATS, USUAL_ONNX_FORMATS
 from numstab_core.base.phrases import printable
 from numstab_core.cli.console import JsonOption, VerboseOption, working
 from numstab_core.cli.model_commands import ActivationsOption, DataOption, InputSizeOption, KeepOption, OutputKindOption
@@ -24,7 +24,8 @@ from numstab_core.results.verdicts import Thresholds
 
 _FORMATS_HELP = (
     "The formats to choose from, with commas. Add keep to let layers stay unquantised. "
-    f"By default {', '.join(USUAL_FORMATS)}; or for GGUF {', '.join(USUAL_GGUF_FORMATS)}."
+    f"By default {', '.join(USUAL_FORMATS)}; for GGUF {', '.join(USUAL_GGUF_FORMATS)}; "
+    f"and for ONNX {', '.join(USUAL_ONNX_FORMATS)}."
 )
 TemplateOption = Annotated[
     str | None,
@@ -38,14 +39,18 @@ def announce(note: str) -> None:
 
 
 def quantize(
-    model: Annotated[str, typer.Argument(help="A Hugging Face id or folder.")],
-    destination: Annotated[Path, typer.Argument(help="A new folder, or a new .gguf file.")],
+    model: Annotated[str, typer.Argument(help="A Hugging Face id or folder, or an .onnx file.")],
+    destination: Annotated[Path, typer.Argument(help="A new folder, or a new .gguf or .onnx file.")],
     formats: Annotated[str | None, typer.Option(help=_FORMATS_HELP)] = None,
     bits: Annotated[float | None, typer.Option(help="A budget: bits for each quantised weight, with scales.")] = None,
     size: Annotated[
         str | None, typer.Option(help="A budget: a size such as 4GB, or for GGUF a name such as Q4_K_M.")
     ] = None,
     max_kl: Annotated[float | None, typer.Option(help="A budget: the KL on held-out inputs, in nats.")] = None,
+    min_sqnr_db: Annotated[float | None, typer.Option(help="A budget: the SQNR on held-out inputs, in dB.")] = None,
+    max_time: Annotated[
+        float | None, typer.Option(help="For ONNX, alone or with a budget: the time, as a share of fp32's.")
+    ] = None,
     activations: ActivationsOption = None,
     rounding: Annotated[
         str, typer.Option(help="gptq, which makes up for each rounding error, or nearest.")
@@ -63,22 +68,22 @@ def quantize(
     verbose: VerboseOption = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Write the best mix of formats for a budget, as a folder for from_pretrained or a GGUF for llama.cpp."""
+    """Write the best mix of formats for a budget, for from_pretrained, llama.cpp or onnxruntime."""
     from numstab_core.cli.printing import print_result
 
     thresholds = thresholds_given(risky_kl, unsafe_kl, risky_sqnr_db, unsafe_sqnr_db, min_headroom_bits)
     with working() as progress, redirect_stdout(sys.stderr):
+        from numstab_core.analyses.quantize.budget import parse_budget
         from numstab_core.analyses.quantize.quantize import QUANTIZE_INPUTS, open_for_quantizing, quantize_loaded
-        from numstab_core.analyses.quantize.quantize_options import parse_budget, parse_quantize_settings
+        from numstab_core.analyses.quantize.quantize_options import FileKind, parse_quantize_settings
         from numstab_core.analyses.trace.calibration import patterns_in
-        from numstab_core.files.writers.destination import is_gguf
         from numstab_core.models.sources.model_source import ModelSource
         from numstab_core.models.tasks.registry import OutputOptions
 
         settings = parse_quantize_settings(
-            formats, activations, rounding, patterns_in(keep or ()), is_gguf(destination)
+            formats, activations, rounding, patterns_in(keep or ()), FileKind.of(destination)
         )
-        budget = parse_budget(bits, size, max_kl, settings)
+        budget = parse_budget(settings, max_time, bits=bits, size=size, max_kl=max_kl, min_sqnr_db=min_sqnr_db)
         limits = Thresholds(**thresholds)
         inputs = replace(QUANTIZE_INPUTS, data=data or None, input_size=input_size)
         loaded, path = open_for_quantizing(

@@ -12,6 +12,7 @@ from numstab_core.engine.executable import Executable, Traceable
 from numstab_core.engine.growth import Growth, growing_past, has_less_range
 from numstab_core.engine.judgement import Judgement, OpTrace
 from numstab_core.engine.tracing.blame import Blame, assign_blame, harmful_overflows
+from numstab_core.engine.tracing.layer_experiments import measure_layer_harms
 from numstab_core.engine.tracing.op_trace import Baseline, TracedRun
 from numstab_core.engine.tracing.worst_batches import worst_batches
 from numstab_core.numerics.formats import FP32
@@ -181,6 +182,8 @@ class _Judging:
         self.progress(0.85, "confirming suspects")
         experiment = partial(baseline.round_only, run.precision)
         if self.explain:
+            if run.outcome.scored and not run.differentiable:
+                measure_layer_harms(run, baseline, stage_progress(self.progress, 0.85, 0.9))
             blame = assign_blame(run, verdict_by_error_size(output) is Verdict.SAFE, experiment)
         else:
             blame = Blame(overflows=harmful_overflows(run.ops, run.outcome, experiment))

@@ -69,6 +69,9 @@ class LayerFormats:
     inputs: Operand | None = None
     form: str = WeightLayout.ROWS.value  # how its weight is laid out
     rounded_in: str | None = None  # where its rounded weights are kept, if they are not simply the nearest
+    # In an ONNX graph:
+    result: Operand | None = None  # of an integer convolution
+    smoothing: tuple[float, ...] = ()  # divides each input channel. The weights in `rounded_in` are multiplied by it.
 
 
 @dataclass(frozen=True)
@@ -105,7 +108,7 @@ class Precision:
     # weights wide, and a graph has the types of its file.
     recipe: str = Recipe.CAST
     rescale: Rescale | None = None
-    layers: dict[str, LayerFormats] = field(default_factory=dict)  # by the name of the weight
+    layers: dict[str, LayerFormats] = field(default_factory=dict)  # by the name of the weight, or of a graph's node
     caches: dict[str, tuple[Operand, Operand]] = field(default_factory=dict)  # keys and values, by attention module
     scheme: str | None = None  # its name, if `layers` and `caches` are what is on trial
     graph: GraphEdits | None = None  # in place of `modules`, in a fix for ONNX

@@ -42,8 +42,8 @@ class LayerKind(Word):
 class Layer:
     """A weight that can be quantised, with what it is and how it is laid out. A back end lists them for a model."""
 
-    weight: str  # the parameter's name
-    module_class: str
+    weight: str  # the parameter's name, or in a graph the node's
+    module_class: str  # or that node's op
     part: LayerKind
     form: WeightLayout
     shape: tuple[int, ...]
@@ -76,6 +76,7 @@ class Calibration:
     inputs: dict[str, Range] = field(default_factory=dict)  # by the weight's name
     caches: dict[str, tuple[Range, Range]] = field(default_factory=dict)  # keys and values, by attention module
     weights: dict[str, Range] = field(default_factory=dict)  # over all that are fused with each
+    results: dict[str, Range] = field(default_factory=dict)  # of a graph's convolutions, after their activations
 
 
 def quantised_names(usually: Mapping[str, bool], keep: Iterable[str]) -> set[str]:
@@ -96,8 +97,14 @@ def quantised_names(usually: Mapping[str, bool], keep: Iterable[str]) -> set[str
 
 
 def _matches(name: str, pattern: str) -> bool:
-    """Whether the pattern names this or any module round it, in full or by the end of its name."""
-    paths = filter(None, lineage(name))
+    """Whether the pattern names this or any module round it, in full or by the end of its name.
+
+    In a node's name, a slash parts the modules as a dot does.
+    """
+    if name == pattern:
+        return True
+    pattern = pattern.replace("/", ".").strip(".")
+    paths = filter(None, lineage(name.replace("/", ".").strip(".")))
     return any(fnmatchcase(path, pattern) or fnmatchcase(path, f"*.{pattern}") for path in paths)
 
 

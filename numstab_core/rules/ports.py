@@ -117,10 +117,13 @@ def fewer_bits(module: PortedModule) -> FindingText:
     basis="Quantisation spreads its error over hundreds of layers, so this is many times a fair share.",
 )
 def costly(module: PortedModule) -> FindingText:
+    basis = "as measured" if module.is_node else "by estimate"
+    keep = f"Put {module.location.module} in nodes_to_exclude" if module.is_node else "Keep it wider"
+    cause = f" {module.about}" if module.is_node and module.about else ""
     return FindingText(
-        f"{module.subject} makes {module.share:.0%} of the output's error, by estimate. On the reference's input it "
-        f"gives {_sqnr_or_not_finite(module.narrow_db or 0)}.",
-        "Keep it wider, or have `numstab quantize` choose a mix from the original.",
+        f"{module.subject} makes {module.share:.0%} of the output's error, {basis}. On the reference's input it "
+        f"gives {_sqnr_or_not_finite(module.narrow_db or 0)}.{cause}",
+        f"{keep}, or have `numstab quantize` choose a mix from the original.",
     )
 
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 from numstab_core.analyses.gradcheck.gradient_report import GradientReport
 from numstab_core.analyses.plan.saved_plan import Plan
+from numstab_core.analyses.quantize.budget import Budget
 from numstab_core.analyses.quantize.quantisation import Quantisation
-from numstab_core.analyses.quantize.quantize_options import Budget, QuantizeSettings
+from numstab_core.analyses.quantize.quantize_options import QuantizeSettings
 from numstab_core.analyses.quantize.scores import LayerScores
 from numstab_core.analyses.stability.stability_report import StabilityReport
 from numstab_core.files.sources.file_versions import FileVersions
@@ -87,7 +88,7 @@ class Answer:
     subject: str  # as headings name it
     token: str = ""  # its address, once it is kept
     model: SourceSpec | None = None  # if there is one that can be run
-    is_graph: bool = False  # that model is ONNX, so it can be traced and fixed, but not quantised
+    is_graph: bool = False  # that model is ONNX
     draws: bool = False  # it is one of diffusers', which takes long to run, however few its weights are
     parameter_count: int = 0  # of a model that was traced
     files: SourceFiles = SourceFiles()

@@ -10,7 +10,8 @@ import msgspec
 
 from numstab_core.analyses.defaults import MAX_KL, StabilitySettings
 from numstab_core.analyses.gradcheck.gradient_settings import GradientSettings
-from numstab_core.analyses.quantize.quantize_options import Budget, QuantizeSettings
+from numstab_core.analyses.quantize.budget import Budget
+from numstab_core.analyses.quantize.quantize_options import QuantizeSettings
 from numstab_core.examples.catalogue import EXAMPLES
 from numstab_core.files.sources import hub
 from numstab_core.files.sources.file_versions import FileVersions

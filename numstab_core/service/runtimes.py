@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from numstab_core.analyses.defaults import USUAL_FORMATS, USUAL_GGUF_FORMATS
-from numstab_core.analyses.quantize.quantize_options import OFFERED_WEIGHT_FORMATS
+from numstab_core.analyses.defaults import USUAL_FORMATS, USUAL_GGUF_FORMATS, USUAL_ONNX_FORMATS
+from numstab_core.analyses.quantize.quantize_options import OFFERED_WEIGHT_FORMATS, FileKind
 from numstab_core.backends.llama_cpp.library import LLAMA_CPP
+from numstab_core.exporters.onnx import writable_formats as onnx_formats
 from numstab_core.numerics.formats import MODEL_FORMATS
 from numstab_core.numerics.scaled.targets import GGML_FORMATS
 from numstab_core.service.viewing import View, can_be_quantised
@@ -19,8 +20,8 @@ class Runtime:
     description: str
     formats: tuple[str, ...]  # that can be written for it, and mixed
     usual_formats: tuple[str, ...]
-    quantises_layers: bool = False  # it takes what `quantize` writes, and not tensors from `convert`
-    takes_one_file: bool = False
+    file_kind: FileKind | None = None  # if it takes what `quantize` writes, and not tensors from `convert`
+    takes_one_file: bool = False  # of tensors from `convert`
 
 
 RUNTIMES = (
@@ -29,22 +30,28 @@ RUNTIMES = (
         "A folder in 8 and 4 bits, which from_pretrained loads with compressed-tensors.",
         (*OFFERED_WEIGHT_FORMATS, "int4:channel", "fp8_e4m3:tensor", "fp8_e4m3:block128x128"),
         USUAL_FORMATS,
-        quantises_layers=True,
+        FileKind.FOLDER,
     ),
     Runtime(
         "vLLM",
         "A folder in the 8-bit and 4-bit formats that vLLM has kernels for. It is measured in transformers.",
         OFFERED_WEIGHT_FORMATS,
         USUAL_FORMATS,
-        quantises_layers=True,
+        FileKind.FOLDER,
     ),
     Runtime(
         LLAMA_CPP,
         "One GGUF file, which Ollama and LM Studio run too. Each tensor gets the type that suits it.",
         (*GGML_FORMATS, KEEP),
         USUAL_GGUF_FORMATS,
-        quantises_layers=True,
-        takes_one_file=True,
+        FileKind.GGUF,
+    ),
+    Runtime(
+        onnx_formats.RUNTIME,
+        "One ONNX file in 8 and 4 bits, which is measured and timed on onnxruntime's integer kernels.",
+        (*onnx_formats.OFFERED_FORMATS, KEEP),
+        USUAL_ONNX_FORMATS,
+        FileKind.ONNX,
     ),
     Runtime(
         "plain PyTorch",
@@ -73,15 +80,17 @@ RUNTIMES = (
 def runtimes_for(view: View) -> list[Runtime]:
     """The runtimes that something can be written for. Saved results offer only those whose formats they hold."""
     if not view.has_tensors:
-        return [runtime for runtime in RUNTIMES if not runtime.quantises_layers and formats_for(runtime, view)]
+        return [runtime for runtime in RUNTIMES if not runtime.file_kind and formats_for(runtime, view)]
     return [runtime for runtime in RUNTIMES if _can_be_written_for(runtime, view)]
 
 
 def _can_be_written_for(runtime: Runtime, view: View) -> bool:
     """As far as is known yet. A model that no folder can be made of, such as GPT-2, may still be a GGUF."""
-    if not runtime.quantises_layers:
+    if runtime.file_kind is None:
         return True
-    return can_be_quantised(view) and (runtime.takes_one_file or not view.answer.quantise_error)
+    if not can_be_quantised(view) or view.answer.is_graph != (runtime.file_kind is FileKind.ONNX):
+        return False
+    return runtime.file_kind is not FileKind.FOLDER or not view.answer.quantise_error
 
 
 def formats_for(runtime: Runtime, view: View) -> list[str]:

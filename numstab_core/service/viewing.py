@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from numstab_core.analyses.quantize.quantize_options import Budget, QuantizeSettings
+from numstab_core.analyses.quantize.budget import Budget
+from numstab_core.analyses.quantize.quantize_options import QuantizeSettings
 from numstab_core.analyses.quantize.scores import LayerScores
 from numstab_core.engine.schemes import USUAL_SCHEMES
 from numstab_core.examples.catalogue import EXAMPLES, EXHIBITS
@@ -193,7 +194,7 @@ def can_be_quantised(view: View) -> bool:
     of diffusers.
     """
     answer = view.answer
-    if answer.model is None or answer.is_graph or answer.draws or answer.model.location in EXAMPLES:
+    if answer.model is None or answer.draws or answer.model.location in EXAMPLES:
         return False
     return view.has_tensors
 

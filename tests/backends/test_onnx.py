@@ -11,7 +11,7 @@ from numstab_core.backends.onnx.reading import read_graph
 from numstab_core.backends.onnx.running import interpreter
 from numstab_core.backends.onnx.running.interpreter import GraphRuntime, Interpreter
 from numstab_core.engine.precision import expand_recipe
-from numstab_core.exporters.onnx_file import write_graph
+from numstab_core.exporters.onnx.graph_writer import check_is_accepted, model_proto, save_model
 from tests.analyses.onnx.building import evaluated, normal, rms_norm, sqnr, written
 
 HEAD = "g (float[3, 4] x) => (float[n, m] y)"
@@ -38,6 +38,11 @@ GRAPHS = {
     "resize": """{ scales = Constant<value_floats=[1.0, 2.0]>()  y = Resize<mode="linear">(x, "", scales) }""",
     "an output that is read again": "{ y = MatMul(x, w)  unused = Exp(y) }",
 }
+
+
+def write_graph(graph, cast_plan, path):
+    save_model(model_proto(graph, cast_plan), path)
+    check_is_accepted(path, graph)
 
 
 def outputs(graph, x, precision=None):
@@ -101,7 +106,7 @@ def test_external_data_is_read_from_the_folder_and_from_nowhere_else(tmp_path):
 
 
 def test_a_large_graph_is_written_with_its_weights_beside_it(tmp_path, monkeypatch):
-    monkeypatch.setattr("numstab_core.exporters.onnx_file._MOST_IN_ONE_FILE", 0)
+    monkeypatch.setattr("numstab_core.exporters.onnx.graph_writer._MOST_IN_ONE_FILE", 0)
     path = written(tmp_path / "m.onnx", "g (float[2, 64] x) => (float[2, 64] y) { y = MatMul(x, w) }", w=normal(64, 64))
     assert ns.convert(path, tmp_path / "half.onnx", "fp16").verdict == "safe"
     assert (tmp_path / "half.onnx.data").stat().st_size == 2 * 64 * 64

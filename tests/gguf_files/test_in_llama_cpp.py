@@ -11,7 +11,7 @@ import transformers
 
 import numstab_core as ns
 from numstab_core.analyses.quantize.containers.gguf_file import GgufContainer
-from numstab_core.analyses.quantize.quantize_options import parse_quantize_settings
+from numstab_core.analyses.quantize.quantize_options import FileKind, parse_quantize_settings
 from numstab_core.backends.llama_cpp.library import required_library
 from numstab_core.backends.llama_cpp.llama_model import LlamaCppModel
 from numstab_core.backends.torch.memory import RunOptions
@@ -144,7 +144,7 @@ def test_a_named_size_is_that_of_llama_quantizes_file(llama_cpp, tmp_path, kind,
     text.write_text(" ".join(TEXTS))
     run(llama_cpp / "llama-imatrix", "-m", wide, "-f", text, "-o", importance, "-c", 128, "--chunks", 1, "-t", 1)
     loaded = open_model(ModelSource.of(tmp_path / "model"), InputOptions("a"), OutputOptions(), RunOptions(), silent)
-    sizes = GgufContainer(loaded, parse_quantize_settings(None, None, "gptq", (), as_gguf=True), None).sizes()
+    sizes = GgufContainer(loaded, parse_quantize_settings(None, None, "gptq", (), FileKind.GGUF), None).sizes()
     for name, size in sizes.named_sizes.items():
         run(llama_cpp / "llama-quantize", "--imatrix", importance, wide, tmp_path / "theirs.gguf", name, 1)
         assert 0 <= (tmp_path / "theirs.gguf").stat().st_size - size < 1000, name  # it adds a few keys

@@ -10,7 +10,8 @@ import transformers
 from tokenizers import normalizers
 
 import numstab_core as ns
-from numstab_core.analyses.quantize.quantize_options import Budget, parse_quantize_settings
+from numstab_core.analyses.quantize.budget import Budget
+from numstab_core.analyses.quantize.quantize_options import FileKind, parse_quantize_settings
 from numstab_core.analyses.quantize.scores import LayerGroup, LayerScores
 from tests.cli.driving import numstab
 from tests.gguf_files.other_architectures import faithful_file
@@ -239,7 +240,7 @@ def test_a_name_limits_the_time_too_and_a_size_in_bytes_does_not():
         str(weight): LayerGroup(32, sizes | {"keep": 64}, {name: weight * harms[name] for name in harms}, times=times)
         for weight in (1, 2, 3, 4)
     }
-    settings = parse_quantize_settings(list(sizes), None, "gptq", (), as_gguf=True)
+    settings = parse_quantize_settings(list(sizes), None, "gptq", (), FileKind.GGUF)
     scores = LayerScores(settings, groups, 0, 256, "fp32", "fp16", named_sizes={"Q4_0": 88}, named_times={"Q4_0": 4.5})
     search = scores.search(settings.formats)
     assert list(scores.formats_in(scores.within(search, Budget(size=88))).values()) == ["Q5_0"] * 4
@@ -258,7 +259,7 @@ def test_a_format_that_is_too_slow_for_one_large_layer_is_still_given_to_small_o
         )
         for name, size, harm in (("large", 10, 100.0), ("small", 1, 1.0))
     }
-    settings = parse_quantize_settings("IQ4_NL,Q5_0", None, "gptq", (), as_gguf=True)
+    settings = parse_quantize_settings("IQ4_NL,Q5_0", None, "gptq", (), FileKind.GGUF)
     scores = LayerScores(settings, groups, 0, 704, "fp32", "fp16", named_sizes={"Q4_0": 242}, named_times={"Q4_0": 12})
     mix = scores.within(scores.search(settings.formats), Budget(like="Q4_0"))
     assert scores.formats_in(mix) == {"large": "IQ4_NL", "small": "Q5_0"}

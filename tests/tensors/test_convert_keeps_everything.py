@@ -188,7 +188,7 @@ def test_a_graph_with_external_data_keeps_its_name_in_another_folder(tmp_path, m
     graph, inputs = building.rms_norm(tmp_path / "model.onnx", 1), [{"x": building.normal(4, 16)}]
     monkeypatch.chdir(tmp_path)
     onnx.save_model(onnx.load(graph), graph, save_as_external_data=True, location="model.onnx.data")
-    monkeypatch.setattr("numstab_core.exporters.onnx_file._MOST_IN_ONE_FILE", 0)
+    monkeypatch.setattr("numstab_core.exporters.onnx.graph_writer._MOST_IN_ONE_FILE", 0)
     ns.convert("model.onnx", "out/model.onnx", "fp32", inputs=inputs)
     assert names_in(tmp_path / "out") == {"model.onnx", "model.onnx.data"}
     np.testing.assert_equal(*(building.evaluated(path, inputs[0]) for path in (graph, tmp_path / "out/model.onnx")))

@@ -9,8 +9,6 @@ from numstab_core.results.checks import Check
 from numstab_core.results.outcome import OutputFigures
 from numstab_core.results.showing import lines
 
-_NODES_SHOWN = 10
-
 
 @dataclass(frozen=True, repr=False)
 class Conversion:
@@ -25,17 +23,14 @@ class Conversion:
     fp32_nodes: tuple[str, ...] = ()  # of an ONNX graph: those that were kept wide
     verdict: str | None = None  # of a written graph, GGUF file or fix, which was run against the original
     checks: tuple[Check, ...] = ()  # that this verdict rests on
-    output: OutputFigures | None = None  # of a written GGUF file or diffusers folder
+    output: OutputFigures | None = None  # of that run
 
     def text(self, verbose: bool = False) -> str:
         """What was written, and what stayed behind, as the command prints it. `verbose` adds what each check found."""
         sizes = f"{size_text(self.bytes_after)} of weights, from {size_text(self.bytes_before)}"
         text = [f"Wrote {Path(self.destination).name}: {sizes}."]
         text += lines.table_lines([("format", "tensors"), *Counter(self.formats.values()).most_common()])
-        if self.fp32_nodes:
-            rest = len(self.fp32_nodes) - _NODES_SHOWN
-            more = f", and {rest:,} more that --json lists" if rest > 0 else ""
-            text.append(f"In fp32: {', '.join(self.fp32_nodes[:_NODES_SHOWN])}{more}.")
+        text += lines.fp32_node_lines(self.fp32_nodes)
         checks = lines.checks_in_full(self.checks) if verbose else lines.checks_in_brief(self.checks)
         return lines.as_text([*text, *self.notes, *checks])
 

@@ -13,9 +13,10 @@ from numstab_core.analyses.convert.tensor_by_tensor import convert_tensors
 from numstab_core.analyses.plan.saved_plan import Fix, Plan
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, silent
-from numstab_core.engine.schemes import ALSO_FORMATS, PRESETS
+from numstab_core.engine.schemes import ALSO_FORMATS, PRESETS, Scheme, parse_scheme
 from numstab_core.exporters.compressed_tensors.writable_formats import is_writable
 from numstab_core.exporters.libraries import check_libraries
+from numstab_core.exporters.onnx.writable_formats import check_scheme
 from numstab_core.files.quantised.config import config_in
 from numstab_core.files.sources.checkpoint import Source, as_place, open_source
 from numstab_core.files.sources.companions import home_of, stray_parts
@@ -24,8 +25,9 @@ from numstab_core.files.sources.onnx_files import graph_at, is_graph
 from numstab_core.files.tensor import ReadOptions
 from numstab_core.files.writers.destination import absolute_destination, check_free, is_gguf, is_one_file
 from numstab_core.models.inputs.prompt import DataPath, InputOptions
+from numstab_core.numerics.formats import FP32
 from numstab_core.numerics.scaled.targets import GgmlFormat, ScaledFormat, parse_formats
-from numstab_core.tensors.converting.format_patterns import check_writable, parse_formats_by_pattern
+from numstab_core.tensors.converting.format_patterns import KEEP, check_writable, parse_formats_by_pattern
 from numstab_core.tensors.converting.selection import FormatsByPattern, without_parts
 
 
@@ -52,9 +54,10 @@ def convert(
     with its linear layers rounded to nearest. `quantize` does better, with data. If vLLM could not load that folder,
     `announce` is told why before the work starts, and the result's notes say so too.
 
-    An .onnx file becomes another, if the destination's name ends so: in "fp16", or by the first fix of a `plan`, which
-    may be its file. The written graph is run against the original, on `inputs` or `data` as for `trace`. With a
-    `plan`, a diffusers model becomes a folder in fp16 that has the fix in its weights, and is run in the same way.
+    An .onnx file becomes another, if the destination's name ends so: in "fp16", in int8 or int4 with patterns for its
+    nodes, or by the first fix of a `plan`, which may be its file. The written graph is run against the original, on
+    `inputs` or `data` as for `trace`. With a `plan`, a diffusers model becomes a folder in fp16 that has the fix in its
+    weights, and is run in the same way.
 
     A language model becomes a file for llama.cpp, if the destination's name ends in .gguf, and that is run too. For a
     kind of model that numstab cannot lay out itself, `template` is any GGUF of the same model.
@@ -65,12 +68,12 @@ def convert(
     check_free(path)
     if is_gguf(path) and plan is None:
         return _convert_to_gguf(source, path, format, overflow, template, InputOptions(inputs, data=data), progress)
+    if is_graph(path) and not template:
+        how = _graph_formats(format) if plan is None else _first_fix(plan)
+        return _convert_graph(source, path, how, overflow, InputOptions(inputs, data=data), progress)
     by_pattern = parse_formats_by_pattern(_schemes_as_formats(format))
     if template or any(isinstance(format, GgmlFormat) for format in by_pattern.values()):
         raise NumstabError("llama.cpp's formats and templates are for GGUF. End the destination's name in .gguf.")
-    if is_graph(path):
-        fix_or_format = _fix_or_format(plan, by_pattern)
-        return _convert_graph(source, path, fix_or_format, overflow, InputOptions(inputs, data=data), progress)
     if plan is not None and not is_one_file(path) and not is_gguf(path):
         return _convert_by_plan(source, path, _first_fix(plan), InputOptions(inputs, data=data), progress)
     if plan is not None or inputs is not None or data is not None:
@@ -123,12 +126,18 @@ def convert_source(
         raise NumstabError(f"{source.label} cannot be written in {scaled[0].name}. {reason}") from reason
 
 
-def _fix_or_format(plan: Plan | DataPath | None, by_pattern: FormatsByPattern) -> Fix | str:
-    """What a graph is converted by: the plan's first fix, or without a plan the name of its one format."""
-    format = by_pattern.get("*")
-    if format is None or len(by_pattern) > 1:
-        raise NumstabError("A graph takes one format. A plan says which of its nodes stay in fp32.")
-    return format.name if plan is None else _first_fix(plan)
+def _graph_formats(format: str | Mapping[str, str]) -> str | dict[str, Scheme | None]:
+    """A graph's one floating-point format, or the scheme for each pattern of its nodes, with None for fp32."""
+    names = format if isinstance(format, Mapping) else {"*": format}
+    schemes = {pattern: parse_scheme(FP32.name if name == KEEP else name) for pattern, name in names.items()}
+    if not any(isinstance(scheme.weights, ScaledFormat) for scheme in schemes.values()):
+        if list(schemes) != ["*"]:
+            raise NumstabError("A graph takes one format. A plan says which of its nodes stay in fp32.")
+        return schemes["*"].name
+    quantised = {pattern: scheme for pattern, scheme in schemes.items() if scheme.weights is not FP32}
+    for scheme in quantised.values():
+        check_scheme(scheme)
+    return {pattern: quantised.get(pattern) for pattern in schemes}
 
 
 def _first_fix(plan: Plan | DataPath) -> Fix:
@@ -153,7 +162,7 @@ def _convert_by_plan(
 def _convert_graph(
     source: Any,
     destination: Path,
-    fix_or_format: Fix | str,
+    how: Fix | str | dict[str, Scheme | None],
     overflow: str,
     input_options: InputOptions,
     progress: Progress,
@@ -163,16 +172,19 @@ def _convert_graph(
     if graph_file is None:
         raise NumstabError("Only an ONNX model can be written as .onnx. Export yours first, as with torch.onnx.export.")
     # These load torch and onnxruntime.
-    from numstab_core.analyses.convert import onnx_graph
+    from numstab_core.analyses.convert import onnx_graph, quantised_graph
     from numstab_core.backends.torch.memory import RunOptions
     from numstab_core.models.sources.model_source import ModelSource
     from numstab_core.models.sources.open_model import open_model
     from numstab_core.models.tasks.registry import OutputOptions
 
-    onnx_graph.check_writable(fix_or_format)
+    if not isinstance(how, dict):
+        onnx_graph.check_writable(how)
     input_options = replace(input_options, apart=True)
     model = open_model(ModelSource((graph_file,)), input_options, OutputOptions(), RunOptions(), progress)
-    return onnx_graph.convert_graph(model, destination, fix_or_format, overflow, progress)
+    if isinstance(how, dict):
+        return quantised_graph.convert_to_quantised_graph(model, destination, how, progress)
+    return onnx_graph.convert_graph(model, destination, how, overflow, progress)
 
 
 def _convert_to_gguf(

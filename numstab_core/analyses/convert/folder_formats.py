@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from numstab_core.analyses.quantize.writable_groups import EXPERT_FORMATS_NOTE, ONE_FORMAT_NOTE
-from numstab_core.analyses.trace.calibration import fused_ranges
+from numstab_core.backends.torch.calibration import fused_ranges
 from numstab_core.base.phrases import listed
 from numstab_core.engine.precision import LayerFormats
 from numstab_core.engine.quantised_layers import Calibration, Layer, LayerKind, formats_of

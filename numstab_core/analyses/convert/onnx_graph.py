@@ -20,13 +20,15 @@ from numstab_core.engine.judge import judge
 from numstab_core.engine.ops import op_names
 from numstab_core.engine.precision import IN_FP32, GraphEdits, Precision, expand_recipe
 from numstab_core.exporters.exporter import evaluate_written
-from numstab_core.exporters.onnx_file import ONNX_FORMATS, OnnxExporter
+from numstab_core.exporters.onnx.onnx_exporter import OnnxExporter
+from numstab_core.exporters.onnx.writable_formats import FLOAT_FORMATS
 from numstab_core.files.writers.destination import draft_for
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.numerics.casting import cast
 from numstab_core.numerics.formats import FORMATS, FP32
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Recipe
+from numstab_core.rules.outputs import main_figures
 
 _FP16 = FORMATS["fp16"]
 
@@ -36,8 +38,8 @@ def check_writable(how: Fix | str) -> None:
     if isinstance(how, Fix) and not is_for_a_graph(how):
         raise NumstabError("This plan is for a torch model, and its fix is Python code. Make one from the .onnx file.")
     format = how.format if isinstance(how, Fix) else how
-    if format not in ONNX_FORMATS:
-        raise NumstabError(f"A graph is written in fp16 or fp32, which onnxruntime loads, not {format}. Use fp16.")
+    if format not in FLOAT_FORMATS:
+        raise NumstabError(f"A graph is written in fp16, fp32, int8 or int4, not {format}. Use fp16.")
 
 
 def convert_graph(
@@ -78,6 +80,7 @@ def convert_graph(
         fp32_nodes=precision.graph.wide_nodes if precision.graph else (),
         verdict=judgement.verdict.value,
         checks=judgement.checks,
+        output=main_figures(judgement.output.outcome, Thresholds()),
     )
 
 

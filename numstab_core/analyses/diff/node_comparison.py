@@ -10,8 +10,10 @@ from numstab_core.analyses.diff.diff_result import Explanation
 from numstab_core.analyses.diff.model_pair import ModelPair
 from numstab_core.analyses.diff.module_rows import MODEL
 from numstab_core.analyses.diff.output_matching import align_outputs
+from numstab_core.analyses.diff.quantised_nodes import QuantisedNodes
 from numstab_core.backends.onnx.cast_plan import CastPlan, cast_plan_for
 from numstab_core.backends.onnx.onnx_model import OnnxCandidate, OnnxModel
+from numstab_core.backends.onnx.quantised.lining_up import IntegerGrid, quantised_pairs
 from numstab_core.backends.onnx.running.kernels import NodeError
 from numstab_core.backends.onnx.running.pairing import PairedValue, partners, patched_values
 from numstab_core.backends.onnx.running.torch_names import op_type_of
@@ -19,7 +21,7 @@ from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.phrases import counted
 from numstab_core.engine.evaluate import evaluate, measure
 from numstab_core.engine.judgement import Judgement
-from numstab_core.engine.precision import IN_FP32, Precision, expand_recipe
+from numstab_core.engine.precision import IN_FP32, expand_recipe
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.models.tasks.task import Task
 from numstab_core.numerics.formats import FP32
@@ -58,7 +60,7 @@ def compare_graphs(
     if isinstance(reference, OnnxModel) and isinstance(candidate, OnnxModel):
         # An output that is as near as rounding leaves it clears every node, whatever two exports call their values.
         is_near = outcome.sqnr_db >= ports.node_floor_db(format) - ports.OTHER_FUNCTION_MARGIN_DB
-        nodes = _NodeComparison(reference, candidate, pair.precision, batch, renames)
+        nodes = _NodeComparison(reference, candidate, pair, model.task, batch, renames)
         may_differ = not is_near and not is_quantised
         explanation = nodes.explanation(pair.format, judgement.output_severity, may_differ, batch_index)
     if format is FP32 and outcome.scored and not explanation.findings and not is_quantised:
@@ -105,26 +107,55 @@ class _NodeComparison:
     """Measures each of the candidate's values that the reference has too: in fp32, and as it really runs."""
 
     def __init__(
-        self, reference: OnnxModel, candidate: OnnxModel, precision: Precision, batch: Batch, renames: Mapping[str, str]
+        self,
+        reference: OnnxModel,
+        candidate: OnnxModel,
+        pair: ModelPair,
+        task: Task,
+        batch: Batch,
+        renames: Mapping[str, str],
     ) -> None:
         self._reference = reference.graph
         self._candidate = candidate.graph
-        self._format = precision.narrow
+        self._format = pair.precision.narrow
         names = partners(self._reference, self._candidate, renames)
+        grids: Mapping[str, IntegerGrid] = {}
+        self._quantised: QuantisedNodes | None = None
+        self._harms: dict[str, float] = {}  # of the quantised values
+        if pair.candidate.quantised_in:
+            pairs = quantised_pairs(self._reference, self._candidate, names)
+            names, grids = pairs.names, pairs.grids
+            self._quantised = QuantisedNodes(reference, self._candidate, names, task, batch)
 
         def measured(casts: CastPlan | None) -> dict[str, PairedValue]:
             values: dict[str, PairedValue] = {}
+            partners_met = set()  # a quantiser may give each reader a copy of its own
+            runs = reference.interpreter(batch), candidate.interpreter(batch, casts)
             with suppress(NodeError):  # the output's finding says so
-                values.update(patched_values(reference.interpreter(batch), candidate.interpreter(batch, casts), names))
+                for name, value, floats in patched_values(*runs, names, grids):
+                    if names[name] in partners_met:
+                        continue
+                    partners_met.add(names[name])
+                    values[name] = (
+                        replace(value, node=self._quantised.original_node(name)) if self._quantised else value
+                    )
+                    if self._quantised and casts is None and value.sqnr_db < ports.node_floor_db(FP32):
+                        self._harms[name] = self._quantised.harm_of(name, floats)
             return values
 
         self._in_fp32 = measured(None)
-        self._as_it_is = self._in_fp32 if self._format is FP32 else measured(cast_plan_for(candidate.graph, precision))
+        self._as_it_is = self._in_fp32
+        if self._format is not FP32:
+            self._as_it_is = measured(cast_plan_for(candidate.graph, pair.precision))
+
+    def _share_of(self, name: str) -> float:
+        """A value's share of the output's error. It is known only in a quantised graph."""
+        return self._harms.get(name, 0.0) / (sum(self._harms.values()) or 1) if self._quantised else math.nan
 
     def explanation(self, format_label: str, severity: Severity, may_differ: bool, batch_index: int) -> Explanation:
         """A row for each value, with the findings. Unless they `may_differ`, the nodes compute the same function."""
         rows: list[dict[str, Any]] = []
-        findings: list[Finding] = []
+        findings: list[tuple[float, Finding]] = []  # each with its node's share
         for name, value in self._as_it_is.items():
             node = value.node
             case = ports.PortedModule(
@@ -134,11 +165,12 @@ class _NodeComparison:
                 wide_db=self._in_fp32.get(name, value).sqnr_db if may_differ else math.inf,
                 floor_db=ports.node_floor_db(self._format),
                 narrow_db=value.sqnr_db,
-                about=self._other_constant(value),
+                share=self._share_of(name) if self._quantised else 0.0,
+                about=self._quantised.cause(name) if self._quantised else self._other_constant(value),
                 is_node=True,
             )
             about_node = list(ports.PORT.findings(case))
-            findings += about_node
+            findings += [(case.share, finding) for finding in about_node]
             judged = {"format": format_label, "position": len(rows), "verdict": verdict_of(about_node)}
             rows.append(self._row(name, value) | judged)
         if not rows:
@@ -147,7 +179,10 @@ class _NodeComparison:
             f"On input {batch_index + 1:,}, the graphs were compared at {counted(len(rows), 'value')} that both name. "
             "Each node was given the reference's inputs."
         )
-        return Explanation(rows, findings, evidence=(evidence,))
+        if self._quantised:
+            evidence += " Its share was measured by giving the reference that node's result alone."
+        most_harmful_first = [finding for _, finding in sorted(findings, key=lambda entry: -entry[0])]
+        return Explanation(rows, most_harmful_first, evidence=(evidence,))
 
     def _other_constant(self, value: PairedValue) -> str:
         """A sentence on a scalar constant of the node that is not the reference's, if that may explain its error."""
@@ -168,15 +203,15 @@ class _NodeComparison:
         return {
             **value_measures(value.values),
             **difference_measures(value.difference, FP32, format),
-            "name": node.name if name == node.outputs[0] else f"{node.name}#{node.outputs.index(name) + 1}",
+            "name": f"{node.name}#{node.outputs.index(name) + 1}" if name in node.outputs[1:] else node.name,
             "module": node.name,
             "op": node.op,
-            "op_type": op_type_of(node, self._candidate),
+            "op_type": op_type_of(node, self._reference if self._quantised else self._candidate),
             "role": Role.ACTIVATION,
             "dtype": format.name,
             "reference": FP32.name,
             "shape": value.shape,
             "headroom_bits": headroom_bits(value.values.peak, format),
             "underflow": 0,
-            "share": math.nan,
+            "share": self._share_of(name),
         }

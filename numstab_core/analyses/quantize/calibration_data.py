@@ -39,8 +39,8 @@ def calibration_data(batches: Sequence[Batch], most_calibrated: int = MOST_CALIB
             "Quantising needs at least two different inputs, so that one can be held out, and a few thousand tokens "
             "to do well. Give them as data, such as a text file with one prompt on each line."
         )
-    calibration = _thinned(split.seen, most_calibrated)
-    held_out = _thinned(split.held_out, _MOST_HELD_OUT)
+    calibration = thinned(split.seen, most_calibrated)
+    held_out = thinned(split.held_out, _MOST_HELD_OUT)
     return CalibrationData(calibration, held_out, unused=len(inputs) - len(calibration) - len(held_out))
 
 
@@ -61,7 +61,7 @@ def _rows_of(batch: Batch) -> list[Batch]:
     return [row(index) for index in range(lengths.pop())] if len(lengths) == 1 else []
 
 
-def _thinned(batches: list[Batch], most_positions: int) -> list[Batch]:
+def thinned(batches: list[Batch], most_positions: int) -> list[Batch]:
     """As many as fit, and at least one. They come from all over the data, since its start may be of one kind."""
     step = max(sum(map(positions_in, batches)) // most_positions, 1)
     spread = batches[::step]

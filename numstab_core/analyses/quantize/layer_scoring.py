@@ -10,6 +10,7 @@ from torch import Tensor
 from numstab_core.backends.torch.error_feedback import (
     FEWEST_TOKENS,
     ErrorFeedback,
+    SecondMoments,
     input_moments,
     output_moments,
     rounded_with_feedback,
@@ -94,19 +95,25 @@ def _harms_by_vocabulary(
 
 def round_with_feedback(layer: Layer, weight: Tensor, samples: LayerSamples, formats: LayerFormats) -> None:
     """Round a layer with error feedback, and store the result in the place that `formats` names."""
+    for index, matrix, sample in _matrices(layer, weight, samples):
+        fewer = None if has_vocabulary(layer) else samples.of(layer.weight, index, _ENOUGH_TOKENS)
+        outputs = output_moments(fewer) if isinstance(fewer, LayerSample) else None
+        round_matrix(matrix, index, formats, input_moments(sample) if sample else None, outputs)
+
+
+def round_matrix(
+    matrix: Tensor, index: int, formats: LayerFormats, inputs: SecondMoments | None, outputs: SecondMoments | None
+) -> None:
+    """Round and store one of a weight's matrices. Without enough inputs, it is rounded to nearest."""
     assert formats.weights
     assert formats.rounded_in
-    for index, matrix, sample in _matrices(layer, weight, samples):
-        inputs = input_moments(sample) if sample else None
-        if inputs is None or len(inputs.rows) < FEWEST_TOKENS:
-            grid = _grid(matrix, formats.weights, None)
-            rounded = torch.from_numpy(grid.rounded(matrix.numpy()))
-        else:
-            fewer = None if has_vocabulary(layer) else samples.of(layer.weight, index, _ENOUGH_TOKENS)
-            outputs = output_moments(fewer) if isinstance(fewer, LayerSample) else None
-            grid = _grid(matrix, formats.weights, inputs.energies)
-            rounded = rounded_with_feedback(matrix, grid, inputs, outputs)
-        store_rounded(formats.rounded_in, index, grid, rounded)
+    if inputs is None or len(inputs.rows) < FEWEST_TOKENS:
+        grid = _grid(matrix, formats.weights, None)
+        rounded = torch.from_numpy(grid.rounded(matrix.numpy()))
+    else:
+        grid = _grid(matrix, formats.weights, inputs.energies)
+        rounded = rounded_with_feedback(matrix, grid, inputs, outputs)
+    store_rounded(formats.rounded_in, index, grid, rounded)
 
 
 def _matrices(

@@ -1,10 +1,10 @@
 """Searches for a mix by its estimated harms, and corrects those with what the mixes that it tries really do."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from numstab_core.analyses.quantize.quantize_options import Budget
+from numstab_core.analyses.quantize.budget import Budget
 from numstab_core.analyses.quantize.quantizer import Quantizer
-from numstab_core.analyses.quantize.scores import LayerScores, harm_of
+from numstab_core.analyses.quantize.scores import LayerScores
 from numstab_core.base.progress import Progress, stage_progress
 from numstab_core.engine.precision import Precision
 from numstab_core.results.outcome import Outcome
@@ -15,15 +15,12 @@ _NEAR_ENOUGH = 0.85  # of the aim
 _CAUTION = 0.95  # each further try aims this much lower, so that the tries end below the aim
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class MeasuredMix:
     mix: Mix  # with its estimate before any correction
     precision: Precision
     outcome: Outcome  # on the held-out inputs
-
-    @property
-    def harm(self) -> float:
-        return harm_of(self.outcome)
+    time: float | None  # of a graph, as a share of its time in fp32
 
 
 class MeasuredSearch:
@@ -36,29 +33,46 @@ class MeasuredSearch:
         self._by_estimates = scores.search(quantizer.settings.formats)
         self._measured: dict[bytes, MeasuredMix] = {}
 
-    def for_size(self, budget: Budget) -> MeasuredMix:
+    def for_budget(self, budget: Budget, aim: float) -> MeasuredMix:
+        """The best mix that was measured to be fast enough, or else the fastest. `aim` is a share of its error."""
+        tried = [self._for_size_or_error(budget, aim)]
+        while budget.max_time and len(tried) < _MOST_TRIES:
+            last = tried[-1]
+            if last.time is None or last.time <= budget.max_time:
+                return last
+            estimated = self._scores.time_of(last.mix.choice, self._by_estimates)
+            tighter = replace(budget, max_time=_CAUTION * estimated * budget.max_time / last.time)
+            tried.append(self._for_size_or_error(tighter, aim))
+        return min(tried, key=lambda measured: measured.time or 0)
+
+    def _for_size_or_error(self, budget: Budget, aim: float) -> MeasuredMix:
+        if budget.max_error:
+            return self._for_error(budget, aim * budget.max_error)
         return self._measure(self._scores.within(self._by_estimates, budget))
 
-    def for_kl(self, aim: float) -> MeasuredMix:
+    def _for_error(self, budget: Budget, aim: float) -> MeasuredMix:
         """The smallest mix that was measured to be within the aim, or else the most exact one."""
+        errors: dict[MeasuredMix, float] = {}
+
+        def try_estimate(harm: float) -> MeasuredMix:
+            tried = self._measure(self._scores.within_harm(self._by_estimates, max(harm, 0), budget.max_time))
+            errors[tried] = budget.error_in(tried.outcome)
+            return tried
+
         floor = self._scores.floor
         correction = 1.0
         for attempt in range(_MOST_TRIES):
-            tried = self._within_estimate(floor + _CAUTION**attempt * (aim - floor) / correction)
-            if _NEAR_ENOUGH * aim <= tried.harm <= aim:
+            tried = try_estimate(floor + _CAUTION**attempt * (aim - floor) / correction)
+            if _NEAR_ENOUGH * aim <= errors[tried] <= aim:
                 break
-            correction = min(self._scores.correction(tried.mix.error, tried.harm), 1e6)
+            correction = min(self._scores.correction(tried.mix.error, errors[tried]), 1e6)
 
         # If none was within the aim, halve the estimated error until one is, or until no mix is more exact.
-        while all(tried.harm > aim for tried in self._measured.values()):
-            lowest = min(tried.mix.error for tried in self._measured.values())
-            if self._within_estimate(floor + (lowest - floor) / 2).mix.error >= lowest:
-                return min(self._measured.values(), key=lambda tried: tried.harm)
-        within = [tried for tried in self._measured.values() if tried.harm <= aim]
-        return min(within, key=lambda tried: tried.mix.bytes)
-
-    def _within_estimate(self, harm: float) -> MeasuredMix:
-        return self._measure(self._by_estimates.within_error(harm))
+        while min(errors.values()) > aim:
+            lowest = min(tried.mix.error for tried in errors)
+            if try_estimate(floor + (lowest - floor) / 2).mix.error >= lowest:
+                return min(errors, key=errors.__getitem__)
+        return min((tried for tried in errors if errors[tried] <= aim), key=lambda tried: tried.mix.bytes)
 
     def _measure(self, mix: Mix) -> MeasuredMix:
         key = mix.choice.tobytes()
@@ -68,5 +82,6 @@ class MeasuredSearch:
             precision = self._quantizer.rounded(mix.formats, stage)
             stage(1, "Measuring the mix on held-out inputs")
             outcome = self._quantizer.measure(precision)
-            self._measured[key] = MeasuredMix(mix, precision, outcome)
+            time = self._quantizer.time_of(precision) if outcome.scored else None
+            self._measured[key] = MeasuredMix(mix, precision, outcome, time)
         return self._measured[key]

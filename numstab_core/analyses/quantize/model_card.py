@@ -4,8 +4,9 @@ import re
 from collections import Counter
 from pathlib import Path
 
+from numstab_core.analyses.quantize.budget import Budget
 from numstab_core.analyses.quantize.quantisation import Quantisation, size_sentence
-from numstab_core.analyses.quantize.quantize_options import Budget, QuantizeSettings
+from numstab_core.analyses.quantize.quantize_options import QuantizeSettings
 from numstab_core.engine.schemes import activations_name
 from numstab_core.results.wording import decibels_text
 

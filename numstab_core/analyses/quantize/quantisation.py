@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from numstab_core.base.phrases import size_text
+from numstab_core.exporters.onnx.writable_formats import time_sentence
 from numstab_core.results.checks import Check
 from numstab_core.results.outcome import OutputFigures
 from numstab_core.results.output_error import error_of, error_text
@@ -16,12 +17,12 @@ _NEARLY_ALL = 0.99  # of the weights
 
 @dataclass(frozen=True, repr=False)
 class Quantisation:
-    """A folder or a GGUF file that was written, loaded again, and measured."""
+    """A folder, a GGUF file or an ONNX file that was written, loaded again, and measured."""
 
     destination: str
     bytes: int  # of its files of weights
     bits: float  # for each weight of the layers that could be quantised, scales included
-    formats: dict[str, str]  # by module
+    formats: dict[str, str]  # by module or node
     held_out: OutputFigures  # on inputs that neither scoring nor rounding saw
     met: bool  # the budget
     verdict: str  # of that output, by the rules of a trace
@@ -32,6 +33,8 @@ class Quantisation:
     overall_bits: float = 0.0  # for each of the model's weights, quantised or not
     quantised_share: float = 0.0  # of those weights
     runtime: str = "transformers"  # in which it was measured
+    time: float | None = None  # of an ONNX file, as a share of the original's in fp32
+    fp32_nodes: tuple[str, ...] = ()  # of an ONNX file: those that were left out, as other tools' `nodes_to_exclude`
 
     @property
     def harm(self) -> float:
@@ -47,6 +50,7 @@ class Quantisation:
         if self.held_out.shortfall:
             text.append(f"Cause: {self.held_out.shortfall}")
         text += lines.table_lines([("format", "layers"), *Counter(self.formats.values()).most_common()])
+        text += lines.fp32_node_lines(self.fp32_nodes)
         if verbose:
             return lines.as_text([*text, *lines.checks_in_full(self.checks), *self.notes])
         return lines.as_text([*text, *lines.checks_in_brief(self.checks)])
@@ -76,4 +80,5 @@ def size_sentence(result: Quantisation) -> str:
 def headline(result: Quantisation) -> str:
     missed = "" if result.met else " It misses its budget."
     figures = f"On held-out inputs it has {error_text(result.held_out, with_top1=True)}, which is {result.verdict}."
-    return f"{size_sentence(result)} {figures}{missed}"
+    time = f" {time_sentence(result.time)}" if result.time else ""
+    return f"{size_sentence(result)} {figures}{time}{missed}"

@@ -8,17 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from numstab_core.analyses.quantize.agreement import check_agrees, further_doubts
+from numstab_core.analyses.quantize.agreement import further_doubts
+from numstab_core.analyses.quantize.budget import Budget, parse_budget
 from numstab_core.analyses.quantize.measured_search import MeasuredMix, MeasuredSearch
+from numstab_core.analyses.quantize.module_quantizer import ModuleQuantizer
 from numstab_core.analyses.quantize.quantisation import Quantisation
-from numstab_core.analyses.quantize.quantize_options import (
-    Budget,
-    QuantizeSettings,
-    parse_budget,
-    parse_quantize_settings,
-)
+from numstab_core.analyses.quantize.quantize_options import FileKind, QuantizeSettings, parse_quantize_settings
 from numstab_core.analyses.quantize.quantizer import Quantizer
-from numstab_core.analyses.quantize.scores import LayerScores, harm_of
+from numstab_core.analyses.quantize.scores import LayerScores
 from numstab_core.analyses.trace.calibration import patterns_in
 from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import CPU, RunOptions
@@ -32,7 +29,7 @@ from numstab_core.engine.judgement import Judgement
 from numstab_core.exporters.exporter import evaluate_written
 from numstab_core.exporters.gguf import planning
 from numstab_core.exporters.libraries import check_libraries
-from numstab_core.files.sources.onnx_files import is_graph
+from numstab_core.files.sources.onnx_files import graph_in, is_graph
 from numstab_core.files.writers import destination as output
 from numstab_core.files.writers.carrying import Notes
 from numstab_core.files.writers.notes import note_sentences
@@ -47,8 +44,12 @@ from numstab_core.rules.outputs import main_figures, shortfalls, too_little_data
 
 QUANTIZE_RUN_OPTIONS = RunOptions(candidates=0)
 # The long built-in text repeats the others, so holding it out would prove nothing. Drawings would crowd out the text.
-QUANTIZE_INPUTS = InputOptions(apart=True, with_long_text=False, with_built_in_pictures=False)
-_AIMS = (0.98, 0.85, 0.6)  # shares of a KL budget. The next is taken if the loaded folder misses what the mix met.
+QUANTIZE_INPUTS = InputOptions(apart=True, with_long_text=False, with_built_in_pictures=False, made_up_batches=32)
+_AIMS = (
+    0.98,
+    0.85,
+    0.6,
+)  # shares of an error's budget. The next is taken if the loaded folder misses what the mix met.
 
 
 def quantize(
@@ -59,6 +60,8 @@ def quantize(
     bits: float | None = None,
     size: float | str | None = None,
     max_kl: float | None = None,
+    min_sqnr_db: float | None = None,
+    max_time: float | None = None,
     activations: str | None = None,
     rounding: str = "gptq",
     keep: str | Sequence[str] = (),
@@ -70,23 +73,25 @@ def quantize(
     progress: Progress = silent,
     **thresholds: float,
 ) -> Quantisation:
-    """Write the best mix of `formats` for one budget: as a new folder for from_pretrained, or as a .gguf for llama.cpp.
+    """Write the best mix of `formats` for one budget: as a folder for from_pretrained, a .gguf file or an .onnx file.
 
     `model` is a Hugging Face id, folder or model. `inputs` are texts or batches, and `data` a file or a folder of them.
-    The budget is `bits` for each quantised weight, a `size` such as "4GB", or `max_kl` on held-out inputs. One format
-    needs none. `activations`, `keep` and the `thresholds` for the verdict are as for `trace`.
+    The budget is `bits` for each quantised weight, a `size` such as "4GB", or `max_kl` or `min_sqnr_db` on held-out
+    inputs. One format needs none. `activations`, `keep` and the `thresholds` for the verdict are as for `trace`.
 
     A GGUF's `size` may be a name such as "Q4_K_M". For a kind of model that numstab cannot lay out itself, `template`
-    is any GGUF of the same model.
+    is any GGUF of the same model. An .onnx file is made from another, and `max_time` limits its time, as a share of
+    the original's.
 
         result = quantize("my-model", "my-model-4bit", "int4:group64,int8:channel", bits=5, data="prompts.txt")
         print(result.held_out.kl, result.met)
 
     Raises NumstabError, and writes nothing, if no mix fits the size, or the written model computes something else.
     """
-    as_gguf = output.is_gguf(Path(destination))
-    settings = parse_quantize_settings(formats, activations, rounding, patterns_in(keep), as_gguf)
-    budget = parse_budget(bits, size, max_kl, settings)
+    settings = parse_quantize_settings(
+        formats, activations, rounding, patterns_in(keep), FileKind.of(Path(destination))
+    )
+    budget = parse_budget(settings, max_time, bits=bits, size=size, max_kl=max_kl, min_sqnr_db=min_sqnr_db)
     limits = with_changes(Thresholds(), thresholds)
     input_options = replace(QUANTIZE_INPUTS, text=inputs, data=data, input_size=input_size)
     loaded, path = open_for_quantizing(
@@ -105,14 +110,16 @@ def open_for_quantizing(
 ) -> tuple[LoadedModel, Path]:
     """Check that the model can be written at the destination, and only then load it."""
     path = output.absolute_destination(destination)
-    if output.is_one_file(path) or is_graph(path):
-        raise NumstabError(f"A quantised model is a folder or a .gguf file, and {path.name} is the name of neither.")
+    if output.is_one_file(path):
+        raise NumstabError(f"A quantised model is a folder, a .gguf or an .onnx file, and {path.name} is none of them.")
     output.check_free(path)
+    if is_graph(path) != bool(graph_in(source.places, progress)):
+        raise NumstabError("An ONNX model is written as an .onnx file, and no other model is. Export yours first.")
     if output.is_gguf(path):
         planning.check_before_loading(source, template, progress)
     elif template:
         raise NumstabError("A template is for writing GGUF. End the destination's name in .gguf.")
-    else:
+    elif not is_graph(path):
         check_libraries(for_gguf=False)
     return open_model(source, inputs, outputs, QUANTIZE_RUN_OPTIONS, progress), path
 
@@ -149,17 +156,24 @@ def quantize_loaded(
         elif settings.rounding == "gptq":
             quantizer.sample(stage_progress(progress, 0, 0.5))
         if budget.max_kl and not scores.logits:
-            raise NumstabError(f"The output of {model.label} is not logits, so it has no KL. Give bits or size.")
+            raise NumstabError(f"The output of {model.label} is not logits, so it has no KL. Give another budget.")
 
         search = MeasuredSearch(quantizer, scores, stage_progress(progress, 0.5, 0.8))
         for aim in _AIMS:
-            chosen = search.for_kl(aim * budget.max_kl) if budget.max_kl else search.for_size(budget)
+            chosen = search.for_budget(budget, aim)
             evaluation, stayed_behind = _write_and_evaluate(
                 written, quantizer, chosen, stage_progress(progress, 0.8, 0.95)
             )
-            if not budget.max_kl or harm_of(evaluation.outcome()) <= budget.max_kl or chosen.harm > aim * budget.max_kl:
+            limit = budget.max_error
+            if (
+                not limit
+                or budget.error_in(evaluation.outcome()) <= limit
+                or budget.error_in(chosen.outcome) > aim * limit
+            ):
                 break
-        unchecked = quantizer.container.unchecked(written, evaluation.outcome(), chosen.outcome, thresholds)
+        unchecked = quantizer.container.unchecked(
+            written, chosen.precision, evaluation.outcome(), chosen.outcome, thresholds
+        )
         judgement = judge(
             evaluation,
             thresholds,
@@ -176,10 +190,15 @@ def quantize_loaded(
 def _quantizer_for(
     model: LoadedModel, settings: QuantizeSettings, scratch_parent: Path, template: DataPath | None = None
 ) -> Iterator[Quantizer]:
-    if settings.is_for_gguf:
+    if settings.file_kind is FileKind.GGUF:
         model = text_only(model, GGUF_HAS_NO_VISION)
     with isolated(CPU), output.scratch_folder_in(scratch_parent) as scratch:
-        yield Quantizer(model, settings, scratch, template)
+        if settings.file_kind is FileKind.ONNX:
+            from numstab_core.analyses.quantize.onnx.graph_quantizer import GraphQuantizer  # it needs the onnx extra
+
+            yield GraphQuantizer(model, settings, scratch)
+        else:
+            yield ModuleQuantizer(model, settings, scratch, template)
 
 
 def _write_and_evaluate(
@@ -208,7 +227,7 @@ def _write_and_evaluate(
         )
     except NumstabError as error:
         raise NumstabError(f"Nothing was written, as {error}") from error
-    check_agrees(evaluation.outcome(), chosen.outcome, container.runtime, container.own_harm)
+    container.check_agrees(evaluation.outcome(), chosen.outcome)
     return evaluation, stayed_behind
 
 
@@ -223,20 +242,21 @@ def _result(
 ) -> Quantisation:
     outcome = judgement.output.outcome
     size = quantizer.container.bytes_written(written)
-    if budget.max_kl:
-        met = harm_of(outcome) <= budget.max_kl
+    if budget.max_error:
+        met = budget.error_in(outcome) <= budget.max_error
     elif budget.size:
         met = size <= budget.size
     else:
         met = chosen.mix.met or not budget.bits
+    if budget.max_time and chosen.time and chosen.time > budget.max_time:
+        met = False
 
     formats = {}
-    layers = [layer for group in quantizer.groups.values() for layer in group]
-    for layer in layers:
+    for layer in quantizer.layers:
         quantised = chosen.precision.layers.get(layer.weight)
         formats[layer.name] = quantised.weights.format if quantised and quantised.weights else quantizer.container.wide
     all_weights = quantizer.sizes.all_weights
-    in_fewer_bits = [layer for layer in layers if layer.weight in chosen.precision.layers]
+    in_fewer_bits = [layer for layer in quantizer.layers if layer.weight in chosen.precision.layers]
 
     notes = shortfalls(judgement.output)
     notes += [finding.message for finding in judgement.objections]
@@ -257,6 +277,8 @@ def _result(
         checks=judgement.checks,
         stored_bytes=scores.stored_bytes,
         overall_bits=8 * size / all_weights,
-        quantised_share=sum(layer.size for layer in in_fewer_bits) / all_weights,
+        quantised_share=min(sum(layer.size for layer in in_fewer_bits) / all_weights, 1),
         runtime=quantizer.container.runtime,
+        time=chosen.time,
+        fp32_nodes=quantizer.wide_nodes(chosen.precision),
     )

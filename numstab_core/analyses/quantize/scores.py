@@ -5,14 +5,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
-from numstab_core.analyses.quantize.quantize_options import Budget, QuantizeSettings
+from numstab_core.analyses.quantize.budget import Budget
+from numstab_core.analyses.quantize.quantize_options import QuantizeSettings
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import size_text
 from numstab_core.results.outcome import Outcome
 from numstab_core.tensors.converting.format_patterns import KEEP
 from numstab_core.tensors.converting.mix_search import Mix, MixSearch
-from numstab_core.tensors.converting.tradeoffs import FormatCosts, frontier_of, with_rest
+from numstab_core.tensors.converting.tradeoffs import FormatCosts, FormatIndices, frontier_of, with_rest
+
+_NEAR_IN_SIZE = 0.01  # a bisection for the smallest mix stops there
 
 
 @dataclass(frozen=True)
@@ -23,7 +27,9 @@ class LayerGroup:
     sizes: dict[str, int]  # in bytes, in each format that they can be written in, and under KEEP as they are
     harms: dict[str, float]  # estimated, in each of those formats; empty before they are scored
     written_as: dict[str, str] = field(default_factory=dict)  # what stands in for each that does not fit their rows
-    times: dict[str, float] = field(default_factory=dict)  # that each adds to llama.cpp's time for a token
+    times: dict[str, float] = field(
+        default_factory=dict
+    )  # that each takes: in llama.cpp, or as a share of a graph's in fp32
 
     @property
     def takes_a_format(self) -> bool:
@@ -119,22 +125,55 @@ class LayerScores:
         )
         return with_rest(costs, self.other_bytes, self.floor)
 
+    def time_of(self, choice: FormatIndices, search: MixSearch) -> float:
+        """The estimated time of a choice of formats, in the unit of the groups' `times`."""
+        return float(self._times(search)[np.arange(len(choice)), choice].sum())
+
+    def _times(self, search: MixSearch) -> NDArray[np.float64]:
+        """A table of times that matches the search's costs."""
+        columns = search.costs.formats
+        times = [[group.times.get(name, 0.0) for name in columns] for group in self.groups.values()]
+        return np.array([*times, [0.0] * len(columns)])  # the last is REST
+
     def within(self, search: MixSearch, budget: Budget) -> Mix:
-        """The best mix for the budget. If none meets it, the one that is returned says so."""
-        if budget.max_kl is not None:
-            return search.within_error(budget.max_kl)
+        """The best mix for the budget. If none meets its size or its error, the one that is returned says so."""
+        if budget.max_error is not None:
+            return self.within_harm(search, budget.max_error, budget.max_time)
         if budget.like:
-            columns = search.costs.formats
-            times = [[group.times.get(name, 0.0) for name in columns] for group in self.groups.values()]
-            by_row = np.array([*times, [0.0] * len(columns)])  # the last is REST
-            return search.within_size_and_time(self.named_sizes[budget.like], by_row, self.named_times[budget.like])
-        if budget.bits is None:
-            return search.within_size(budget.size or 0)  # without a budget, there is one format
-        mix = search.within_size(self.fixed_bytes + budget.bits * self.weights / 8)
-        return replace(mix, met=round(self.bits_of(mix.bytes), 2) <= budget.bits)  # NVFP4's 4.5 bits are a hair more
+            size, time = self.named_sizes[budget.like], self.named_times[budget.like]
+            return search.within_size_and_time(size, self._times(search), time)
+        if budget.bits:
+            size = int(self.fixed_bytes + budget.bits * self.weights / 8)
+        else:  # without any budget, there is one format
+            size = budget.size or (self.stored_bytes if budget.max_time else 0)
+        if budget.max_time:
+            mix = search.within_size_and_time(size, self._times(search), budget.max_time)
+        else:
+            mix = search.within_size(size)
+        if budget.bits:  # NVFP4's 4.5 bits are a hair more
+            return replace(mix, met=round(self.bits_of(mix.bytes), 2) <= budget.bits)
+        return mix
+
+    def within_harm(self, search: MixSearch, harm: float, max_time: float | None) -> Mix:
+        """The smallest mix whose estimated harm is at most this, among those that are fast enough if any is."""
+        smallest = search.within_error(search.costs.shown(harm))
+        if not max_time or self.time_of(smallest.choice, search) <= max_time:
+            return smallest
+        times = self._times(search)
+        too_small, size = smallest.bytes - 1, max(self.stored_bytes, smallest.bytes)
+        best = search.within_size_and_time(size, times, max_time)
+        while best.error <= harm and size - too_small > _NEAR_IN_SIZE * size:
+            middle = (too_small + size) // 2
+            mix = search.within_size_and_time(middle, times, max_time)
+            if mix.error <= harm and self.time_of(mix.choice, search) <= max_time:
+                best, size = mix, middle
+            else:
+                too_small = middle
+        return replace(best, met=best.error <= harm)
 
     def check_reachable(self, formats: Sequence[str], budget: Budget) -> None:
         """Raise NumstabError if no mix is small enough for the budget. It needs no harms, so it can precede scoring."""
+        budget = replace(budget, max_time=None)
         smallest = self.within(self.search(formats), budget)
         if (budget.bits or budget.size or budget.like) and not smallest.met:
             raise NumstabError(

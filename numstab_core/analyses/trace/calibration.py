@@ -1,25 +1,17 @@
 """Turns a quantisation scheme into the Precision of one model, by running it to find its layers and their ranges."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 from numstab_core.backends.backend import BackendModel
-from numstab_core.backends.torch.interception.calibrating import Calibrator
-from numstab_core.backends.torch.layer_discovery import layers_of
-from numstab_core.backends.torch.lazy_tensors import extremes
-from numstab_core.backends.torch.precision.hugging_face import is_pretrained
-from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted
-from numstab_core.engine.module_names import inside
 from numstab_core.engine.precision import IN_FP32, IN_TF32, Precision, expand_recipe
 from numstab_core.engine.quantised_layers import (
     Calibration,
     Layer,
-    fused_groups,
     parts_text,
     precision_of,
     quantised_names,
@@ -29,7 +21,6 @@ from numstab_core.engine.schemes import Scheme, activations_name, is_calibrated,
 from numstab_core.models.inputs.hold_out import hold_out
 from numstab_core.numerics.formats import MODEL_FORMATS, TF32
 from numstab_core.numerics.scaled.grid import Range
-from numstab_core.numerics.scaled.targets import ScaledFormat, Target
 from numstab_core.results.vocabulary import Recipe
 
 _MOST_CALIBRATED = 64  # batches
@@ -123,14 +114,9 @@ def calibrate_schemes(
 
     Such scales come from some of the batches only, so that the rest can exceed them.
     """
-    if not isinstance(model, TorchModel):
-        raise NumstabError(
-            "An ONNX graph is traced in fp16 or bf16. For fewer bits, quantise it with onnxruntime, and give both "
-            "files to `numstab diff`."
-        )
     schemes = [options.scheme for options in asked]
     seen = hold_out(batches, every=2).seen[: _MOST_CALIBRATED if any(map(_has_fixed_scales, schemes)) else 1]
-    layers, calibration = run_calibration(model, seen, schemes)
+    layers, calibration = model.calibrate(seen, schemes)
     calibrated_on = "this same input, so the result is optimistic"
     if len(batches) > 1:
         calibrated_on = f"{len(seen):,} of the {counted(len(batches), 'input')}"
@@ -139,7 +125,7 @@ def calibrate_schemes(
     for options in asked:
         scheme = options.scheme
         calibrated = CalibratedScheme(options, layers, calibration)
-        _check_applies(calibrated, model)
+        _check_applies(calibrated)
         notes = [_what_is_rounded(calibrated)]
         notes += refitted_notes((layer, scheme.weights) for layer in calibrated.layers)
         if _has_fixed_scales(scheme):
@@ -152,54 +138,12 @@ def _has_fixed_scales(scheme: Scheme) -> bool:
     return is_calibrated(scheme.activations) or is_calibrated(scheme.kv_cache)
 
 
-def _check_applies(calibrated: CalibratedScheme, model: TorchModel) -> None:
+def _check_applies(calibrated: CalibratedScheme) -> None:
     scheme = calibrated.asked.scheme
     if scheme.kv_cache and not calibrated.calibration.caches:
         raise NumstabError("The model has no attention that would keep keys and values, so it has no KV cache.")
-    if scheme.kv_cache and getattr(getattr(model.module, "config", None), "kv_lora_rank", None):
-        raise NumstabError("This model caches a latent in place of keys and values, which numstab cannot round.")
     if not calibrated.layers and not scheme.kv_cache:
         raise NumstabError(f"No linear layer, convolution or expert is left to put in {scheme.name}.")
-
-
-def run_calibration(
-    model: TorchModel, batches: Sequence[Batch], schemes: Sequence[Scheme]
-) -> tuple[list[Layer], Calibration]:
-    """Run the batches, and return all of the model's layers with what these schemes need to know of them."""
-    calibrator = Calibrator()
-    for _ in model.run(batches, calibrator):
-        pass
-    module = model.wide_module
-    layers = layers_of(module, calibrator.forms, calibrator.computed)
-    attention = [name for name, side in calibrator.caches if side and _keeps_a_cache(module, name)]
-    caches = {name: (calibrator.caches[name, 0], calibrator.caches[name, 1]) for name in attention}
-    stored = [layer for layer in layers if layer.weight not in calibrator.computed]
-    weight_ranges = fused_ranges(module, stored, (scheme.weights for scheme in schemes))
-    return layers, Calibration(calibrator.inputs, caches, weight_ranges)
-
-
-def fused_ranges(model: Any, layers: Sequence[Layer], formats: Iterable[Target]) -> dict[str, Range]:
-    """For each weight, the range of its values together with those of the layers that a runtime fuses it with.
-
-    A fused kernel has one of NVFP4's outer scales for all its layers. For other formats, no weight is read.
-    """
-    if not any(isinstance(format, ScaledFormat) and format.rule.has_tensor_scale for format in formats):
-        return {}
-    ranges: dict[str, Range] = {}
-    for group in fused_groups(layers, with_experts=False).values():
-        bounds: list[float] = []
-        for layer in group:
-            bounds += map(float, extremes(model.get_parameter(layer.weight)).nan_to_num(0, 0, 0))
-        ranges |= {layer.weight: (min(bounds), max(bounds)) for layer in group}
-    return ranges
-
-
-def _keeps_a_cache(model: Any, attention: str) -> bool:
-    """Whether this attention module is in a decoder. Nothing is known of a bare module, so there all count."""
-    if not is_pretrained(model):
-        return True
-    decoder = next((name for name, module in model.named_modules() if module is model.get_decoder()), "")
-    return bool(model.can_generate()) and inside(attention, decoder)
 
 
 def _what_is_rounded(calibrated: CalibratedScheme) -> str:

@@ -129,7 +129,9 @@ def _size(
         return None
     if scheme:
         rest = scheme.asked.rest
-        stored_in = model.origin.dtype if model.origin and rest is IN_FP32 else FORMATS[rest.model.weights or FP32.name]
+        stored_in = FORMATS[rest.model.weights or FP32.name]
+        if rest is IN_FP32:
+            stored_in = model.origin.dtype if model.origin else reference.own_precision().narrow
         for layer in scheme.layers:
             count, rows, columns = layer.matrices
             format = layer.format_in(scheme.asked.scheme.weights)
@@ -184,6 +186,7 @@ def _evidence(
         )
     reason = baseline.recording.why_no_gradients
     if reason:
-        sentences.append(f"There are no gradients, since {reason}, so the shares come from rounding groups of ops.")
+        rounded = "each layer alone" if scheme else "groups of ops"
+        sentences.append(f"There are no gradients, since {reason}, so the shares come from rounding {rounded}.")
     sentences.append("Other inputs were not checked." if backward else "Gradients and other inputs were not checked.")
     return " ".join(sentences)

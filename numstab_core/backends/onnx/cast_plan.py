@@ -1,5 +1,6 @@
 """Where a graph is rounded under a Precision. A run and a written file both follow this, and so agree to the bit."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,9 +10,11 @@ from numpy.typing import NDArray
 
 from numstab_core.backends.onnx.element_types import ANY_INPUT
 from numstab_core.backends.onnx.graph import Graph, Node
+from numstab_core.backends.onnx.quantised.layers import layers_of
+from numstab_core.backends.onnx.quantised.rounding import RoundedLayer
 from numstab_core.engine.growth import has_less_range
 from numstab_core.engine.precision import Precision
-from numstab_core.numerics.formats import FP32, Format
+from numstab_core.numerics.formats import FP32, TF32, Format
 from numstab_core.results.vocabulary import Recipe
 
 # The ops that only move values: their results are some of their operands, unchanged.
@@ -19,6 +22,7 @@ MOVES = frozenset(
     """Concat ConstantOfShape Expand Flatten Gather GatherElements GatherND Identity Reshape Slice Split Squeeze Tile
     Transpose Unsqueeze Where""".split()
 )
+_PRODUCT = re.compile("MatMul$|Gemm$|Conv$|ConvTranspose|Einsum|Attention$|LSTM|GRU|RNN")  # of its first two inputs
 
 
 @dataclass(frozen=True)
@@ -32,12 +36,15 @@ class CastPlan:
     # For each node in 16 bits, the operands that are not made so, by position: constants, inputs and wide results.
     operands: Mapping[Node, Mapping[int, Format]] = field(default_factory=dict)
     constants: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # those that are changed
+    layers: Mapping[Node, RoundedLayer] = field(default_factory=dict)  # the nodes that are quantised
 
     def only(self, nodes: Iterable[Node]) -> "CastPlan":
         """The roundings that these nodes make, and no others."""
+        nodes = list(nodes)
+        layers = {node: self.layers[node] for node in nodes if node in self.layers}
         operands = {node: self.operands[node] for node in nodes if node in self.operands}
         results = {name: self.results[name] for node in operands for name in node.outputs if name in self.results}
-        return replace(self, results=results, operands=operands)
+        return replace(self, results=results, operands=operands, layers=layers)
 
     def format_of(self, node: Node) -> Format | None:
         """The format of the node's results, if they are rounded."""
@@ -72,9 +79,28 @@ def _positions(node: Node, value: str) -> Iterable[int]:
 
 
 def cast_plan_for(graph: Graph, precision: Precision) -> CastPlan:
-    """The plan that takes every node that can be to the Precision's format, but for those that it keeps wide."""
+    """The plan for a Precision: its 16-bit format or TF32, and its quantised layers."""
     if precision.recipe == Recipe.LOAD:
-        return _as_typed(graph)
+        casts = _as_typed(graph)
+    elif precision.narrow is TF32:
+        casts = _with_factors_in_tf32(graph)
+    else:
+        casts = _cast(graph, precision)
+    if not precision.layers:
+        return casts
+    layers = layers_of(graph)
+    rounded = (RoundedLayer(layers[name], formats) for name, formats in precision.layers.items())
+    return replace(casts, layers={node: layer for layer in rounded for node in layer.layer.nodes})
+
+
+def _with_factors_in_tf32(graph: Graph) -> CastPlan:
+    products = (node for node in graph.nodes.values() if _PRODUCT.search(node.op))
+    factors = {node: [position for position in node.narrowable_inputs if position < 2] for node in products}
+    return CastPlan(operands={node: dict.fromkeys(positions, TF32) for node, positions in factors.items()})
+
+
+def _cast(graph: Graph, precision: Precision) -> CastPlan:
+    """The plan that takes every node that can be to the Precision's format, but for those that it keeps wide."""
     edits = precision.graph
     format = precision.narrow
     wide: Collection[str] = frozenset(edits.wide_nodes) if edits else ()

@@ -109,6 +109,15 @@ class Graph:
         return {node.name: node for node in self.main.all_nodes()}
 
     @cached_property
+    def main_indices(self) -> dict[Node, int]:
+        """Each node's index in the main graph, or that of the If or Loop that holds it."""
+        indices: dict[Node, int] = {}
+        for index, node in enumerate(self.main.nodes):
+            inner = (inner for body in node.bodies.values() for inner in body.all_nodes())
+            indices |= dict.fromkeys((node, *inner), index)
+        return indices
+
+    @cached_property
     def makers(self) -> dict[str, Node]:
         """The node that gives each value. Inputs and constants have none."""
         return {name: node for node in self.nodes.values() for name in node.outputs if name}
@@ -133,9 +142,33 @@ class Graph:
         """The constants that are floats, from matrices to epsilons."""
         return {name: values for name, values in self.constants.items() if name in self.floats}
 
+    def stored_as(self, name: str) -> tuple[str, bool]:
+        """The value that this one is a copy of, and whether that is a transposed matrix. Exporters share weights so."""
+        maker = self.makers.get(name)
+        if maker is None or maker.op not in ("Identity", "Transpose"):
+            return name, False
+        source, is_transposed = self.stored_as(maker.inputs[0])
+        if maker.op == "Identity":
+            return source, is_transposed
+        is_matrix = source in self.weights and self.weights[source].ndim == 2
+        return (source, not is_transposed) if is_matrix and maker.attribute("perm") != [0, 1] else (name, False)
+
+    def readers_of_copies(self, name: str) -> set[Node]:
+        """The nodes that read a value, or an Identity or a Transpose of it."""
+        readers = set()
+        for node in self.readers.get(name, ()):
+            is_copy = node.op in ("Identity", "Transpose") and node.outputs[0] not in self.returned
+            readers |= self.readers_of_copies(node.outputs[0]) if is_copy else {node}
+        return readers
+
     @cached_property
     def bytes(self) -> int:
         return sum(values.nbytes for values in self.constants.values())
+
+    @property
+    def stored_bytes(self) -> int:
+        """The size of the constants in the types that the file has them in."""
+        return self.bytes - sum(values.nbytes // 2 for name, values in self.weights.items() if name in self.typed)
 
     @cached_property
     def own_format(self) -> Format | None:

@@ -2,9 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
 from typing import Any, Self
 
 import numpy as np
@@ -14,11 +13,13 @@ from numstab_core.backends.backend import AdaptInputs, BackendModel
 from numstab_core.backends.onnx.cast_plan import CastPlan, cast_plan_for, peak_of
 from numstab_core.backends.onnx.graph import Graph
 from numstab_core.backends.onnx.library import onnx
+from numstab_core.backends.onnx.quantised.calibration import RangeWatcher
+from numstab_core.backends.onnx.quantised.layers import layers_of
+from numstab_core.backends.onnx.recording import OnnxRecording
 from numstab_core.backends.onnx.running.intermediates import intermediates_of
-from numstab_core.backends.onnx.running.interpreter import GraphRuntime, Interpreter, NodeStep
+from numstab_core.backends.onnx.running.interpreter import GraphRuntime, Interpreter, NodeStep, Watch
 from numstab_core.backends.onnx.running.kernels import NodeError, Value
 from numstab_core.backends.onnx.running.latent import unmeasured_nodes
-from numstab_core.backends.onnx.running.node_tracer import NodeTracer
 from numstab_core.backends.onnx.running.torch_names import flops_of, function_of
 from numstab_core.backends.onnx.scores_behind_indices import scores_behind_integer_outputs
 from numstab_core.backends.torch.devices import dtype_of
@@ -28,18 +29,16 @@ from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted
 from numstab_core.base.progress import Progress
-from numstab_core.engine.executable import Cost, Execution, Outputs, Probe, Raised
+from numstab_core.engine.executable import Cost, Execution, Probe
 from numstab_core.engine.ops import op_names
-from numstab_core.engine.ops.op_records import OpRecord
 from numstab_core.engine.precision import IN_FP32, Precision, expand_recipe
+from numstab_core.engine.quantised_layers import Calibration, Layer
+from numstab_core.engine.schemes import Scheme
 from numstab_core.numerics.arrays import as_array
-from numstab_core.numerics.formats import FP32, MODEL_FORMATS
-from numstab_core.results.origins import NonFiniteOrigin
+from numstab_core.numerics.formats import FP32, MODEL_FORMATS, TF32
 from numstab_core.results.sites import Site
 from numstab_core.results.skipped import Skipped
 from numstab_core.results.vocabulary import Recipe
-
-Watch = Callable[[NodeStep], None]  # sees each node once it has run
 
 
 class OnnxModel(BackendModel):
@@ -68,7 +67,7 @@ class OnnxModel(BackendModel):
     def precision_for(self, asked: Precision) -> Precision:
         """A graph that computes in the format already is run as it is typed. Any other is cast."""
         if asked.format not in MODEL_FORMATS:
-            raise NumstabError(f"An ONNX graph is traced in fp16 or bf16, not {asked.format}.")
+            return asked
         if asked.recipe == Recipe.AUTOCAST:
             raise NumstabError("An ONNX graph has no autocast. `numstab plan` finds the nodes to keep in fp32.")
         if self.graph.own_format is asked.narrow:
@@ -79,7 +78,20 @@ class OnnxModel(BackendModel):
         format = self.graph.own_format or next(iter(self.graph.typed.values()), FP32)
         return expand_recipe(Recipe.LOAD, format.name) if format.name in MODEL_FORMATS else IN_FP32
 
+    def calibrate(self, batches: Sequence[Batch], schemes: Sequence[Scheme]) -> tuple[list[Layer], Calibration]:
+        if any(scheme.kv_cache for scheme in schemes):
+            raise NumstabError("A KV cache is rounded in a torch model only. Trace the one that this graph came from.")
+        layers = layers_of(self.graph)
+        watcher = RangeWatcher(self.graph, layers)
+        for _ in self.run(batches, watcher):
+            pass
+        return [layer.layer for layer in layers.values()], watcher.calibration
+
     def describe_run(self, precision: Precision) -> str:
+        if precision.narrow is TF32:
+            return "on onnxruntime, with the factors of matmuls and convolutions rounded to TF32"
+        if precision.narrow is FP32:
+            return "on onnxruntime"
         nodes = [node for node in self.graph.nodes.values() if not self.graph.floats.isdisjoint(node.outputs)]
         narrow_values = cast_plan_for(self.graph, precision).results
         narrow_nodes = sum(any(name in narrow_values for name in node.outputs) for node in nodes)
@@ -115,7 +127,7 @@ class OnnxModel(BackendModel):
                 which = f"input {number:,} of these {len(batches):,}" if len(batches) > 1 else "this input"
                 raise NumstabError(f"{self.graph.label} cannot be run on {which}: {error}.") from error
 
-    def record(self, batches: Sequence[Batch], probe: Probe) -> "OnnxRecording":
+    def record(self, batches: Sequence[Batch], probe: Probe) -> OnnxRecording:
         return OnnxRecording(self, batches, [execution.outputs[0] for execution in self.run(batches)])
 
     def interpreter(self, batch: Batch, casts: CastPlan | None = None) -> Interpreter:
@@ -144,14 +156,14 @@ class OnnxModel(BackendModel):
             if self.also_scored:
                 results = zip(step.node.outputs, step.results, strict=False)
                 scores |= {name: value for name, value in results if name in self.also_scored}
-        return {name: _as_tensors(value) for name, value in (interpreter.outputs | scores).items()}
+        return {name: as_tensors(value) for name, value in (interpreter.outputs | scores).items()}
 
     def execute(self, casts: CastPlan, batches: Sequence[Batch], watch: Watch | None = None) -> Execution:
         """Run all the batches with these casts, and measure nothing. It is the quickest run."""
         try:
             return Execution([self.output_of(self.interpreter(batch, casts), watch=watch) for batch in batches])
         except NodeError as error:
-            return Execution([], _raised(error))
+            return Execution([], error.raised)
 
     def floats_of(self, step: NodeStep) -> Iterator[tuple[str, Any]]:
         """The floating-point results of a node that has run, by name."""
@@ -205,68 +217,10 @@ class OnnxCandidate:
         return replace(execution, peaks=peaks, cost=Cost(bytes=stored_bytes, work=work.total(), wide_work=work[False]))
 
 
-@dataclass(frozen=True)
-class OnnxRecording:
-    """The engine's `Recording` for a graph. It keeps only the outputs, since a tracer runs the fp32 graph alongside."""
-
-    model: OnnxModel
-    batches: Sequence[Batch]
-    outputs: Outputs
-    why_no_gradients = "a graph has none"
-
-    def first_non_finite(self) -> NonFiniteOrigin | None:
-        spoilt: list[Site] = []
-
-        def watch(step: NodeStep) -> None:
-            if not spoilt and any(not values.max() < math.inf for _, values in self.model.floats_of(step)):
-                spoilt.append(step.node.site)
-
-        for _ in self.model.run(self.batches, watch):
-            if spoilt:
-                return NonFiniteOrigin(spoilt[0])
-        return None
-
-    def trace(self, precision: Precision, progress: Progress) -> Execution:
-        model = self.model
-        casts = cast_plan_for(model.graph, precision)
-        tracer = NodeTracer(model.machine, casts)
-        steps_done = count()
-
-        def report(step: NodeStep) -> None:
-            progress(min(next(steps_done) / (len(self.batches) * len(model.graph.nodes)), 1), step.node.name)
-
-        def traced_output(batch: Batch) -> dict[str, Any]:
-            feeds = model.feeds_of(batch)
-            interpreter = Interpreter(model.machine, feeds, casts, keeps=True)
-            return model.output_of(interpreter, tracer.steps(interpreter, feeds), report)
-
-        try:
-            execution = Execution([traced_output(batch) for batch in self.batches])
-        except NodeError as error:
-            execution = Execution([], _raised(error))
-        return replace(execution, ops=tracer.records, unmeasured=model.unmeasured(casts))
-
-    def round_only(self, precision: Precision, ops: Sequence[OpRecord], clip: bool) -> Execution:
-        graph = self.model.graph
-        casts = cast_plan_for(graph, precision).only(graph.nodes[op.site.module] for op in ops)
-        largest = precision.narrow.largest
-
-        def clip_results(step: NodeStep) -> None:
-            for name, values in self.model.floats_of(step):
-                if name in casts.results:
-                    values.clip(-largest, largest, out=values)
-
-        return self.model.execute(casts, self.batches, clip_results if clip else None)
-
-
-def _raised(error: NodeError) -> Raised:
-    return Raised(error.node.site, error.text, follows_rounding=True)
-
-
-def _as_tensors(value: Value) -> Any:
+def as_tensors(value: Value) -> Any:
     """A copy, since the value may be an input or a constant. Text and maps are left out."""
     if isinstance(value, list):
-        return list(map(_as_tensors, value))
+        return list(map(as_tensors, value))
     if not isinstance(value, np.ndarray) or value.dtype.kind not in "biuf":
         return None
     are_levels = value.dtype.kind in "iu" and value.itemsize <= 2  # of pixels or sound, and no indices

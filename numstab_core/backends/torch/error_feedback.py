@@ -58,6 +58,11 @@ def input_moments(sample: LayerSample | VocabularySample) -> SecondMoments:
     return SecondMoments.of(sample.inputs * _importance(sample), _INPUT_DAMPING)
 
 
+def plain_input_moments(rows: Tensor) -> SecondMoments:
+    """The second moments of a matrix's inputs, where there are no gradients to say which tokens matter most."""
+    return SecondMoments.of(rows, _INPUT_DAMPING)
+
+
 def output_moments(sample: LayerSample) -> SecondMoments:
     """The second moments of the gradients of a matrix's outputs."""
     sizes = sample.gradients.norm(dim=1, keepdim=True).clamp_(min=1e-30)

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from numstab_core.backends.backend import AdaptInputs, BackendModel
+from numstab_core.backends.torch.calibration import calibration_of
 from numstab_core.backends.torch.devices import dtype_of
 from numstab_core.backends.torch.failures import at_full_precision, execute, raised_in
+from numstab_core.backends.torch.interception.calibrating import Calibrator
 from numstab_core.backends.torch.interception.intercept import Interceptor
 from numstab_core.backends.torch.interception.keeping import ValueKeeper
 from numstab_core.backends.torch.interception.reference import Keeping
@@ -48,6 +50,8 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
 from numstab_core.engine.executable import Cost, Execution, Generate, Generated, Probe, Raised
 from numstab_core.engine.precision import Precision
+from numstab_core.engine.quantised_layers import Calibration, Layer
+from numstab_core.engine.schemes import Scheme
 from numstab_core.numerics.formats import FP32, FP64, MODEL_FORMATS, TF32, Format
 from numstab_core.results.vocabulary import Recipe
 
@@ -182,6 +186,12 @@ class TorchModel(BackendModel):
         for number, batch in enumerate(batches, 1):
             which = f"input {number:,} of these {len(batches):,}" if len(batches) > 1 else "these inputs"
             yield self.attempt(partial(run_one, batch), which)
+
+    def calibrate(self, batches: Sequence[Batch], schemes: Sequence[Scheme]) -> tuple[list[Layer], Calibration]:
+        calibrator = Calibrator()
+        for _ in self.run(batches, calibrator):
+            pass
+        return calibration_of(self.wide_module, calibrator, schemes)
 
     def record(self, batches: Sequence[Batch], probe: Probe, keeping: Keeping = ValueKeeper) -> TorchRecording:
         return self.attempt(lambda: TorchRecording(self, batches, probe, keeping))

@@ -62,7 +62,10 @@ def assign_blame(trial: TracedRun, acceptable: bool, experiment: Experiment) -> 
         harms |= {op: _NEGLIGIBLE_HARM for op in overflows if op not in harms}
         measured = _measured_harms(harms, overflows, experiment)
     else:
-        harms, measured = _harms_by_halving(inexact, outcome.harm, acceptable, experiment)
+        other_ops = [op for op in inexact if not op.layer]
+        others_harm = outcome.harm if other_ops == inexact or not other_ops else experiment(other_ops).harm
+        harms, measured = _harms_by_halving(other_ops, min(others_harm, outcome.harm), acceptable, experiment)
+        measured |= {op: sum(op.layer.harms) for op in inexact if op.layer and any(op.layer.harms)}
     harms |= measured
 
     trigger = None

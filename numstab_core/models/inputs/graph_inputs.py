@@ -23,7 +23,6 @@ from numstab_core.models.inputs.text_inputs import TextStyle
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.formats import format_of
 
-_MADE_UP_BATCHES = 4
 _PADDING = 3  # tokens, on every other text. Without any padding, no mask would be tried.
 _LONGEST_PADDED = 100  # tokens. Padding a longer text might pass the model's limit.
 _MOST_LISTED = 6  # inputs in a message
@@ -102,7 +101,7 @@ def _given(
                 f"No tokenizer or preprocessor beside {processors.label} makes its inputs, {_listed(declared)}. "
                 "Add that, or give arrays as data."
             )
-        count = _MADE_UP_BATCHES if declared else 1
+        count = options.made_up_batches if declared else 1
         return PreparedInputs([{}] * count, [f"made-up input {number + 1}" for number in range(count)])
 
     inputs = prepared_inputs(medium, processors, style, options, data)

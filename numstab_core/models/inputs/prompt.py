@@ -68,6 +68,7 @@ class InputOptions:
     data: DataPath | Sequence[DataPath] | None = None  # files or folders
     most_built_in: int | None = None  # for an analysis that runs each batch many times
     axes: tuple[tuple[str, int], ...] = ()  # sizes for a graph's free axes, where its inputs are made up
+    made_up_batches: int = 4  # for a graph, if nothing supplies its inputs
     input_size: int | None = None  # of the largest built-in input: tokens, pixels on a side, or seconds
     with_long_text: bool = True  # whether the built-in texts end with a long one, if no `input_size` asks for it
     with_built_in_pictures: bool = True  # whether a vision-language model gets those, beside the built-in texts

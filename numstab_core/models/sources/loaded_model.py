@@ -56,9 +56,7 @@ class LoadedModel:
         """The executable, for an analysis that works on torch alone. Raises NumstabError for any other."""
         if not isinstance(self.executable, TorchModel):
             kind = "an ONNX graph" if self.executable.is_graph else "not a torch module"
-            raise NumstabError(
-                f"{self.label} is {kind}, but this needs a torch model. Only trace, plan and diff take graphs."
-            )
+            raise NumstabError(f"{self.label} is {kind}, but this needs a torch model. Use the one that it came from.")
         return self.executable
 
     @property

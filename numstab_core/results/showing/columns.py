@@ -26,6 +26,7 @@ _LABELS = {
     "rel_error": "Relative error",
     "share_basis": "Share is",
     "std": "Standard deviation",
+    "time_share": "Time, with fp32 as 1",
     "top1": "Same first choice",
     "underflow": "Values that become zero",
     "unread": "Values left unknown",

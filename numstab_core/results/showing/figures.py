@@ -158,6 +158,8 @@ def layers_to_keep(details: TraceDetails) -> tuple[str, str] | None:
     sentence = (
         f"The output holds on the traced inputs with {count} kept out of {scheme.title}. To check all inputs, add:"
     )
+    if details.onnx:
+        sentence = f"{sentence.removesuffix(':')} these, which are also the names for onnxruntime's nodes_to_exclude:"
     return sentence, " ".join(f"--keep {shlex.quote(name)}" for name in scheme.layers_to_keep)
 
 

@@ -183,7 +183,7 @@ def _trace_headline(run: Run) -> str:
     details = TraceDetails.of(run)
     formats = listed(run.verdicts)
     recipe = ""
-    if details.onnx:
+    if details.onnx and formats in MODEL_FORMATS:
         recipe = ", as the file has it" if details.recipe is Recipe.LOAD else " after a plain cast"
     elif formats in MODEL_FORMATS:
         recipe = f" under {details.recipe}"

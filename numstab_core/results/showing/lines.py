@@ -9,6 +9,7 @@ from numstab_core.results.verdicts import Finding, worst_first
 
 INDENT = "  "  # of a table's rows, and of what belongs to the line above
 _SHOWN_OF_EACH_KIND = 3
+_NODES_SHOWN = 10
 
 
 def as_text(lines: Iterable[str]) -> str:
@@ -70,3 +71,10 @@ def findings_in_full(findings: Iterable[Finding]) -> Iterator[str]:
             yield f"{INDENT}And {len(group) - len(shown):,} more like it; --json lists them all."
         yield INDENT + worst.advice
         yield ""
+
+
+def fp32_node_lines(nodes: Sequence[str]) -> list[str]:
+    """A line on the nodes that a written graph has in fp32, if there are any."""
+    rest = len(nodes) - _NODES_SHOWN
+    more = f", and {rest:,} more that --json lists" if rest > 0 else ""
+    return [f"In fp32: {', '.join(nodes[:_NODES_SHOWN])}{more}."] if nodes else []

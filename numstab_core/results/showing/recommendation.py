@@ -174,13 +174,13 @@ def _steps(rows: Sequence[FormatRow], best: FormatRow | None, trouble: FormatRow
 
 def _how_to_get(lead: str, row: FormatRow, run: Run) -> Step:
     text = f"{lead}, at {size_text(row.bytes_after)}." if row.bytes_after else f"{lead}."
-    if row.is_graph:
+    if row.is_graph and row.recipe:
         if row.recipe is Recipe.LOAD:
             return Step(f"{text} The file is in it already.")
         if row.format == "fp16":
             return Step(f"{text} Write it with", "numstab convert model.onnx out.onnx --format fp16")
-        return Step(f"{text} numstab writes ONNX only in fp16.")
-    if run.source.endswith(".onnx"):
+        return Step(f"{text} numstab writes no ONNX in bf16.")
+    if run.source.endswith(".onnx") and not row.is_graph:
         return Step("That is of the graph's constants. To learn what it computes, run", "numstab trace model.onnx")
     if row.recipe:
         words, code = _RECIPE_CODE[row.recipe]

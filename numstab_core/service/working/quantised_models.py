@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+from numstab_core.analyses.quantize.quantize_options import FileKind
 from numstab_core.analyses.trace.calibration import candidate_of
 from numstab_core.analyses.trace.candidates import trace_each
 from numstab_core.backends.torch.devices import parse_device
@@ -46,21 +47,21 @@ def score(answer: Answer, step: ScoreLayers, access: Access, progress: Progress)
         model = _reopen(answer, quantize.QUANTIZE_INPUTS, quantize.QUANTIZE_RUN_OPTIONS, access, progress)
         scores = quantize.score_layers(model, step.settings, access.uploads, progress)
     except NumstabError as error:
-        has_folder_scores = any(not scores.settings.is_for_gguf for scores in answer.layer_scores)
-        if has_folder_scores or step.settings.keep or step.settings.is_for_gguf:
+        has_folder_scores = any(scores.settings.file_kind is FileKind.FOLDER for scores in answer.layer_scores)
+        if has_folder_scores or step.settings.keep or step.settings.file_kind is not FileKind.FOLDER:
             raise
         return replace(answer, quantise_error=access.without_paths(str(error)))
     return replace(answer, layer_scores=(*answer.layer_scores, scores))
 
 
 def quantise(answer: Answer, step: QuantiseToBudget, access: Access, progress: Progress) -> Answer:
-    """Add a quantised folder or GGUF file to download. Earlier ones keep their figures, and give up their files."""
+    """Add a quantised folder or file to download. Earlier ones keep their figures, and give up their files."""
     from numstab_core.analyses.quantize import quantize
 
     model = _reopen(answer, quantize.QUANTIZE_INPUTS, quantize.QUANTIZE_RUN_OPTIONS, access, progress)
     name = re.sub(r"[^\w.-]+", "-", model.label.rpartition("/")[2], flags=re.ASCII).strip(".-")[:80] or "model"
-    ending = "-quantised.gguf" if step.settings.is_for_gguf else "-quantised"
-    written = access.uploads / step.destination.folder / f"{name}{ending}"
+    name = f"{name.removesuffix('.onnx')}-quantised{step.settings.file_kind.suffix}"
+    written = access.uploads / step.destination.folder / name
     scores = scores_for(answer, step.settings)
     result = quantize.quantize_loaded(model, step.settings, step.budget, Thresholds(), written, progress, scores)
     download = pack_for_download(written, step.destination, progress)

@@ -197,7 +197,7 @@ def test_the_worst_overflow_does_not_hide_an_earlier_one(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"format": "int8:channel"}, "numstab diff"),
+        ({"format": "int8:channel", "kv_cache": "fp8_e4m3"}, "torch model only"),
         ({"backward": True}, "gradients"),
         ({"recipe": "autocast"}, "no autocast"),
     ],

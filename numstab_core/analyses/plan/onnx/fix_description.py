@@ -6,7 +6,7 @@ from numstab_core.backends.onnx.cast_plan import cast_plan_for
 from numstab_core.backends.onnx.graph import Graph
 from numstab_core.base.phrases import counted, listed
 from numstab_core.engine.precision import GraphEdits, Precision
-from numstab_core.exporters.onnx_file import count_casts
+from numstab_core.exporters.onnx.graph_writer import count_casts
 
 
 def describe(graph: Graph, precision: Precision) -> Description:

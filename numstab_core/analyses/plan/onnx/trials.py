@@ -9,8 +9,8 @@ import numpy as np
 from numstab_core.analyses.plan.budget import ErrorBudget
 from numstab_core.backends.onnx.cast_plan import cast_plan_for
 from numstab_core.backends.onnx.graph import Graph, Node
-from numstab_core.backends.onnx.onnx_model import OnnxModel, Watch
-from numstab_core.backends.onnx.running.interpreter import NodeStep, StepPosition
+from numstab_core.backends.onnx.onnx_model import OnnxModel
+from numstab_core.backends.onnx.running.interpreter import NodeStep, StepPosition, Watch
 from numstab_core.backends.onnx.running.kernels import Value
 from numstab_core.backends.onnx.running.torch_names import function_of
 from numstab_core.backends.torch.workload import Batch

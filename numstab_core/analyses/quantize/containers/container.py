@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Protocol
 
+from numstab_core.analyses.quantize.budget import Budget
 from numstab_core.analyses.quantize.quantisation import Quantisation
-from numstab_core.analyses.quantize.quantize_options import Budget
 from numstab_core.analyses.quantize.scores import LayerScores
 from numstab_core.engine.precision import LayerFormats, Precision
 from numstab_core.engine.quantised_layers import Calibration, Layer
@@ -16,14 +16,13 @@ from numstab_core.results.verdicts import Thresholds
 
 
 class Container(Protocol):
-    """A folder of compressed-tensors, or a GGUF file, for one model. Making one raises NumstabError if none can be."""
+    """A folder of compressed-tensors, or a GGUF or ONNX file, for one model. Making one may raise NumstabError."""
 
     groups: dict[str, list[Layer]]  # each of which gets one format
     ties: Mapping[str, str]  # further names of those layers' weights, each with the layer's own
     arithmetic: Precision  # in which the written model computes
     wide: str  # the format of the layers that stay unquantised
     runtime: str  # that the written model is measured in
-    own_harm: float  # the most that this runtime's own rounding adds to what numstab emulates
 
     @property
     def exporter(self) -> RunnableExporter: ...
@@ -40,7 +39,12 @@ class Container(Protocol):
     def bytes_written(self, written: Path) -> int:
         """The size that a budget limits."""
 
-    def unchecked(self, written: Path, measured: Outcome, emulated: Outcome, thresholds: Thresholds) -> list[Skipped]:
+    def check_agrees(self, measured: Outcome, searched: Outcome) -> None:
+        """Raise NumstabError if the written model does worse than its formats did in the search."""
+
+    def unchecked(
+        self, written: Path, precision: Precision, measured: Outcome, emulated: Outcome, thresholds: Thresholds
+    ) -> list[Skipped]:
         """What decides the written model's output, and has had no part in its run.
 
         `measured` is the outcome of that run, and `emulated` that of the same formats in numstab.

@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from numstab_core.analyses.quantize.agreement import check_agrees
+from numstab_core.analyses.quantize.budget import Budget
 from numstab_core.analyses.quantize.model_card import write_card
 from numstab_core.analyses.quantize.quantisation import Quantisation
-from numstab_core.analyses.quantize.quantize_options import Budget, QuantizeSettings
+from numstab_core.analyses.quantize.quantize_options import QuantizeSettings
 from numstab_core.analyses.quantize.scores import LayerGroup, LayerScores
 from numstab_core.analyses.quantize.writable_groups import writable_groups
-from numstab_core.engine.precision import IN_FP32, LayerFormats, expand_recipe
+from numstab_core.engine.precision import IN_FP32, LayerFormats, Precision, expand_recipe
 from numstab_core.engine.quantised_layers import Calibration, Layer, LayerKind, formats_of
 from numstab_core.engine.schemes import is_calibrated
 from numstab_core.exporters.compressed_tensors.checkpoint_layout import (
@@ -30,13 +32,13 @@ from numstab_core.results.vocabulary import Recipe
 from numstab_core.tensors.converting.format_patterns import KEEP
 
 _BF16 = FORMATS["bf16"]
+_OWN_HARM = 1e-6  # the most that transformers' own rounding adds to what numstab emulates
 
 
 class FolderContainer:
     """The `Container` for transformers and vLLM. It allows what transformers can load."""
 
     runtime = "transformers"
-    own_harm = 1e-6
 
     def __init__(self, model: LoadedModel, settings: QuantizeSettings) -> None:
         origin = model.origin or StoredModel(None, main_format(model.module.parameters()))
@@ -94,7 +96,12 @@ class FolderContainer:
     def bytes_written(self, written: Path) -> int:
         return weight_bytes(written)
 
-    def unchecked(self, written: Path, measured: Outcome, emulated: Outcome, thresholds: Thresholds) -> list[Skipped]:
+    def check_agrees(self, measured: Outcome, searched: Outcome) -> None:
+        check_agrees(measured, searched, self.runtime, _OWN_HARM)
+
+    def unchecked(
+        self, written: Path, precision: Precision, measured: Outcome, emulated: Outcome, thresholds: Thresholds
+    ) -> list[Skipped]:
         reason = "the model was measured on text alone. Give pictures as data"
         return [Skipped("Inputs with pictures", reason, unread=1)] if self._lacks_pictures else []
 

@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from itertools import starmap
 from pathlib import Path
 
-from numstab_core.analyses.quantize.agreement import doubts_about_generating
+from numstab_core.analyses.quantize.agreement import check_agrees, doubts_about_generating
+from numstab_core.analyses.quantize.budget import Budget
 from numstab_core.analyses.quantize.quantisation import Quantisation
-from numstab_core.analyses.quantize.quantize_options import Budget, QuantizeSettings
+from numstab_core.analyses.quantize.quantize_options import QuantizeSettings
 from numstab_core.analyses.quantize.scores import LayerGroup, LayerScores
 from numstab_core.base.errors import NumstabError
-from numstab_core.engine.precision import IN_FP32, LayerFormats
+from numstab_core.engine.precision import IN_FP32, LayerFormats, Precision
 from numstab_core.engine.quantised_layers import Calibration, Layer, quantised_names
 from numstab_core.exporters.gguf.gguf_exporter import OWN_KL, GgufExporter
 from numstab_core.exporters.gguf.gguf_writer import bytes_beside_layers
@@ -26,8 +27,6 @@ from numstab_core.tensors.converting.format_patterns import KEEP
 
 class GgufContainer:
     """The `Container` for llama.cpp. Each layer has a format of its own, and so do the embedding and the head."""
-
-    own_harm = OWN_KL
 
     def __init__(self, model: LoadedModel, settings: QuantizeSettings, template: DataPath | None) -> None:
         self._settings = settings
@@ -92,7 +91,12 @@ class GgufContainer:
     def bytes_written(self, written: Path) -> int:
         return written.stat().st_size
 
-    def unchecked(self, written: Path, measured: Outcome, emulated: Outcome, thresholds: Thresholds) -> list[Skipped]:
+    def check_agrees(self, measured: Outcome, searched: Outcome) -> None:
+        check_agrees(measured, searched, self.runtime, OWN_KL)
+
+    def unchecked(
+        self, written: Path, precision: Precision, measured: Outcome, emulated: Outcome, thresholds: Thresholds
+    ) -> list[Skipped]:
         return [*self.exporter.unchecked(written), *doubts_about_generating(measured, emulated, thresholds)]
 
     def add_card(self, written: Path, result: Quantisation, budget: Budget) -> None:

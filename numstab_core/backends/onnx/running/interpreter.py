@@ -3,9 +3,8 @@
 import math
 import time
 from collections import ChainMap
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import count
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 from numstab_core.backends.onnx.cast_plan import MOVES, CastPlan
 from numstab_core.backends.onnx.graph import Body, Graph, Node
 from numstab_core.backends.onnx.library import onnx
+from numstab_core.backends.onnx.quantised.rounding import RoundedLayer
 from numstab_core.backends.onnx.running.accumulating import accumulates, added_in_turn
 from numstab_core.backends.onnx.running.kernels import Kernels, NodeError, Value, is_random
 from numstab_core.backends.onnx.running.recurrent import RECURRENT, stepwise
@@ -43,7 +43,22 @@ class NodeStep:
     unrounded: list[Value]  # the results before they were rounded, if the Interpreter keeps those
 
 
+Watch = Callable[[NodeStep], None]  # sees each node once it has run
 Steps = Generator[NodeStep, None, list[Value]]
+
+
+@dataclass(frozen=True)
+class RunState:
+    """A run as it stands before one of the main graph's nodes. Any number of runs can go on from there."""
+
+    index: int  # of that node
+    values: Mapping[str, Value]
+    random_nodes: int  # that have run
+
+
+def seconds_allowed(graph: Graph) -> float:
+    """The limit for one run of the graph."""
+    return GRAPH_SECONDS * (1 + graph.bytes / 1e9)
 
 
 class GraphRuntime:
@@ -54,19 +69,25 @@ class GraphRuntime:
         self.kernels = Kernels(graph)
         self.longest = 0  # of the reference's runs so far, in iterations
         self.entered: set[Body] = set()  # by any run
-        self._rounded: dict[str, NDArray[Any]] = {}
-        self._format: Format | None = None
+        self._cached_bytes = 0
+        self._rounded: dict[Hashable, NDArray[Any]] = {}
 
     def rounded_weight(self, name: str, format: Format) -> NDArray[Any]:
-        """A constant rounded to a format. It is cached for the format that was asked for last."""
-        if format is not self._format:
-            self._rounded = {}
-            self._format = format
-        values = self._rounded.get(name)
-        if values is None:
-            values = round_to(self.graph.weights[name], format)
-            if self.graph.bytes <= _MOST_CACHED:
-                self._rounded[name] = values
+        """A constant rounded to a format."""
+        return self._cached((name, format), lambda: round_to(self.graph.weights[name], format))
+
+    def quantised_weight(self, layer: RoundedLayer) -> NDArray[Any]:
+        formats = layer.formats
+        return self._cached((layer.layer, formats.weights, formats.rounded_in), layer.weight)
+
+    def _cached(self, key: Hashable, make: Callable[[], NDArray[Any]]) -> NDArray[Any]:
+        """The copies that were made last are kept, up to two of each weight."""
+        if key in self._rounded:
+            return self._rounded[key]
+        values = self._rounded[key] = make()
+        self._cached_bytes += values.nbytes
+        while self._cached_bytes > min(2 * self.graph.bytes, _MOST_CACHED):
+            self._cached_bytes -= self._rounded.pop(next(iter(self._rounded))).nbytes
         return values
 
 
@@ -74,11 +95,17 @@ class Interpreter:
     """One run of a graph. Iterating over it gives its steps and then leaves `outputs`, or raises NodeError.
 
     Every run of an ONNX model goes through it. `cast_plan` says where values are rounded, and without one this is the
-    reference. With `keeps`, each step also has its results as they were before rounding, for a tracer.
+    reference. With `keeps`, each step also has its results as they were before rounding, for a tracer. With
+    `start`, it runs only the rest of the graph.
     """
 
     def __init__(
-        self, machine: GraphRuntime, feeds: Mapping[str, Value], cast_plan: CastPlan | None = None, keeps: bool = False
+        self,
+        machine: GraphRuntime,
+        feeds: Mapping[str, Value],
+        cast_plan: CastPlan | None = None,
+        keeps: bool = False,
+        start: RunState | None = None,
     ) -> None:
         self.outputs: dict[str, Value] = {}
         self._machine = machine
@@ -87,8 +114,9 @@ class Interpreter:
         self._is_reference = cast_plan is None
         self._keeps_unrounded = keeps
         self._constants = ChainMap(dict(self._plan.constants), machine.graph.constants)  # type: ignore[arg-type]
-        self._seeds = count(1)
-        self._seconds_allowed = GRAPH_SECONDS * (1 + machine.graph.bytes / 1e9)
+        self._start = start
+        self._random_nodes = start.random_nodes if start else 0
+        self._seconds_allowed = seconds_allowed(machine.graph)
         self._seconds_left = self._seconds_allowed
         self._iterations = 0
         self._most_iterations = MOST_ITERATIONS
@@ -97,18 +125,35 @@ class Interpreter:
 
     def __iter__(self) -> Iterator[NodeStep]:
         main = self._machine.graph.main
-        inputs = [self._feeds.get(value.name) for value in main.inputs]
-        results = yield from self._body(main, inputs, self._constants, ())
-        self.outputs = dict(zip((value.name for value in main.outputs), results, strict=True))
+        values = yield from self._main_up_to(len(main.nodes))
+        self.outputs = {value.name: values[value.name] for value in main.outputs}
         if self._is_reference:
             self._machine.longest = max(self._machine.longest, self._iterations)
 
+    def state_before(self, index: int) -> RunState:
+        """Runs the main graph up to its node with this index."""
+        steps = self._main_up_to(index)
+        while True:
+            try:
+                next(steps)
+            except StopIteration as end:
+                return RunState(index, end.value, self._random_nodes)
+
+    def _main_up_to(self, index: int) -> Generator[NodeStep, None, dict[str, Value]]:
+        main = self._machine.graph.main
+        if self._start:
+            values = dict(self._start.values)
+        else:
+            values = self._first_values(main, [self._feeds.get(value.name) for value in main.inputs], self._constants)
+        yield from self._nodes(main, range(self._start.index if self._start else 0, index), values, ())
+        return values
+
     def compute(self, node: Node, operands: Sequence[Value]) -> list[Value]:
         """A node's results in fp32, within the run's time limit. The nth random node of any run draws alike."""
-        seed = next(self._seeds) if is_random(node) else 0
+        self._random_nodes += is_random(node)
         start = time.perf_counter()
         try:
-            return self._machine.kernels.compute(node, operands, self._seconds_left, seed)
+            return self._machine.kernels.compute(node, operands, self._seconds_left, seed=self._random_nodes)
         except TimeoutError:
             limit = duration_text(self._seconds_allowed)
             raise NodeError(node, f"takes longer than {limit}, the limit for one run of this graph") from None
@@ -117,11 +162,21 @@ class Interpreter:
 
     def _body(self, body: Body, inputs: Sequence[Value], outer: Mapping[str, Value], start: StepPosition) -> Steps:
         """Runs a body's nodes, and returns its outputs. `outer` has the values that are in sight from outside it."""
+        values = self._first_values(body, inputs, outer)
+        yield from self._nodes(body, range(len(body.nodes)), values, start)
+        return [values[value.name] for value in body.outputs]
+
+    def _first_values(self, body: Body, inputs: Sequence[Value], outer: Mapping[str, Value]) -> dict[str, Value]:
         self._machine.entered.add(body)
         values = {name: outer[name] for name in body.captured}
         values |= {name: self._constants[name] for name in body.constants}
         values |= zip((value.name for value in body.inputs), inputs, strict=False)
-        for index, (node, spent) in enumerate(zip(body.nodes, body.last_uses, strict=True)):
+        return values
+
+    def _nodes(self, body: Body, indices: range, values: dict[str, Value], start: StepPosition) -> Iterator[NodeStep]:
+        """Runs some of a body's nodes, and keeps `values` up to date."""
+        for index in indices:
+            node = body.nodes[index]
             operands = [values[name] if name else None for name in node.inputs]
             position = (*start, index)
             if node.bodies:
@@ -133,17 +188,21 @@ class Interpreter:
             yield step
             values.update(zip(node.outputs, step.results, strict=False))
             values[""] = None  # an output that was left out
-            for name in spent:
+            for name in body.last_uses[index]:
                 del values[name]
-        return [values[value.name] for value in body.outputs]
 
     def _step(self, node: Node, operands: list[Value], position: StepPosition) -> NodeStep:
         """Runs a node that has no bodies, with its operands and results rounded as the plan says."""
-        operand_formats = self._plan.operands.get(node)
-        if operand_formats is None:
+        layer = self._plan.layers.get(node)
+        if layer is None and node not in self._plan.operands:
             results = self.compute(node, operands)
             return NodeStep(node, position, operands, results, unrounded=list(results))
-        rounded = self._rounded_operands(node, operands, operand_formats)
+
+        rounded = self._rounded_operands(node, operands, self._plan.operands.get(node, {}))
+        if layer and layer.formats.weights:
+            rounded[layer.layer.weight_position] = self._machine.quantised_weight(layer)
+        if layer and not layer.layer.is_lookup:
+            rounded[0] = layer.inputs(rounded[0])
         node_format = self._plan.format_of(node)
         if node_format and node.op in RECURRENT:
             results = stepwise(node, rounded, node_format, self.compute)
@@ -152,6 +211,8 @@ class Interpreter:
             if node_format and accumulates(node):
                 results = [added_in_turn(node, rounded, node_format)]
         unrounded = list(results)
+        if layer:
+            results[0] = layer.result(results[0])
         if node.op not in MOVES:
             for index, name in enumerate(node.outputs):
                 format = self._plan.results.get(name)

@@ -19,6 +19,7 @@ from numstab_core.backends.onnx.element_types import RANDOM
 from numstab_core.backends.onnx.graph import Graph, Node
 from numstab_core.backends.onnx.library import onnx, onnxruntime
 from numstab_core.base.phrases import size_text
+from numstab_core.engine.executable import Raised
 from numstab_core.files.limits import GRAPH_MEMORY_SHARE
 
 Value = Any  # an array; a list of them for a sequence; None for an optional that is empty
@@ -28,7 +29,7 @@ _QUICK_BYTES = 1 << 20  # of operands. A simple op on less is over before a dead
 _SLOW = re.compile("Conv|Pool|MatMul|Gemm|Einsum|Attention|LSTM|GRU|RNN|Search|Sampling|Map|FT$|Resize|Align|Ensemble")
 # onnxruntime's codes, and the places in its own source.
 _NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(cc|h):\d+ ([^(]*\(.*?\)( const)?( \[with .*?\])? )?")
-_FATAL_ONLY = 4  # onnxruntime's level of logging
+FATAL_ONLY = 4  # onnxruntime's level of logging
 _MOST_CAUSE = 300  # characters of an error's message
 _OLDEST_IR = 4  # the first in which a constant need not be an input too
 _USER_DEFINED = 2  # what NumPy's `isbuiltin` says of ml_dtypes' types
@@ -41,6 +42,11 @@ class NodeError(Exception):
         super().__init__(f"{node.site} {text}")
         self.node = node
         self.text = text
+
+    @property
+    def raised(self) -> Raised:
+        """The error as a candidate's, whose nodes are the reference's."""
+        return Raised(self.node.site, self.text, follows_rounding=True)
 
 
 @cache
@@ -68,7 +74,7 @@ class Kernels:
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._options = _run_options()
+        self._options = quiet_run_options()
         self._by_node: dict[Node, _Kernel] = {}
         self._sessions: dict[bytes, Any] = {}  # by their model of one op
 
@@ -168,7 +174,7 @@ def session_options() -> Any:
     """Options under which onnxruntime runs a graph as it is written, and logs nothing."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level = _FATAL_ONLY
+    options.log_severity_level = FATAL_ONLY
     return options
 
 
@@ -182,9 +188,9 @@ def _session(content: bytes, threaded: bool) -> Any:
     return onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"], enable_fallback=False)
 
 
-def _run_options() -> Any:
+def quiet_run_options() -> Any:
     options = onnxruntime.RunOptions()
-    options.log_severity_level = _FATAL_ONLY
+    options.log_severity_level = FATAL_ONLY
     return options
 
 
@@ -199,7 +205,7 @@ class _KernelThread:
 
     def __init__(self) -> None:
         self._work: queue.SimpleQueue[tuple[Future[Any], _Kernel, dict[str, Value]] | None] = queue.SimpleQueue()
-        self._options = _run_options()
+        self._options = quiet_run_options()
         threading.Thread(target=self._serve, daemon=True).start()
 
     def run(self, kernel: _Kernel, feeds: dict[str, Value], seconds: float) -> list[Value]:

@@ -23,15 +23,16 @@ def lost_epsilons(graph: Graph, cast_plan: CastPlan) -> Iterator[tuple[Node, str
 
 
 def unmeasured_nodes(machine: GraphRuntime, cast_plan: CastPlan) -> dict[Node, str]:
-    """The nodes in 16 bits that no run so far has shown to be sound, each with the reason."""
+    """The rounded nodes that no run so far has shown to be sound, each with the reason."""
     unknown = (node for node in cast_plan.operands if cast_plan.may_overflow(node) and has_unknown_intermediates(node))
     reasons = dict.fromkeys(unknown, "what its kernel holds in 16 bits is not known")
     return reasons | dict.fromkeys(unreached_nodes(machine, cast_plan), "no input entered its branch or loop")
 
 
 def unreached_nodes(machine: GraphRuntime, cast_plan: CastPlan) -> list[Node]:
-    """The nodes in 16 bits that compute something, in branches and loops that no run has entered."""
+    """The rounded nodes that compute something, in branches and loops that no run has entered."""
     graph = machine.graph
     bodies = (body for node in graph.nodes.values() for body in node.bodies.values() if body not in machine.entered)
     nodes = dict.fromkeys(node for body in bodies for node in body.nodes)
-    return [node for node in nodes if node in cast_plan.operands and node.op not in MOVES | {"Cast", "Shape", "Size"}]
+    computing = {node for node in cast_plan.operands if node.op not in MOVES | {"Cast", "Shape", "Size"}}
+    return [node for node in nodes if node in computing or node in cast_plan.layers]

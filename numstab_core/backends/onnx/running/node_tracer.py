@@ -53,8 +53,9 @@ class NodeTracer:
         node = step.node
         self._calls[node] += 1
         operand_formats = self._plan.operands.get(node, {})
+        layer = self._plan.layers.get(node)
         exact = step.unrounded
-        if (operand_formats or node.op in RECURRENT or accumulates(node)) and not is_random(node):
+        if (operand_formats or layer or node.op in RECURRENT or accumulates(node)) and not is_random(node):
             exact = candidate.compute(node, step.operands)
         sources = [self._makers[name] for name in node.inputs if name in self._makers]
         cast_values = self._cast_activations(step, operand_formats)
@@ -88,12 +89,15 @@ class NodeTracer:
                 own=replace(measures.own, peak=max(measures.own.peak, cast_peak)),
                 sensitive=measures.sensitive,
                 counterpart=None if reference is None else key,
-                rounded_operands=tuple(position in operand_formats for position in range(len(node.inputs))),
+                rounded_operands=tuple(
+                    bool(layer) or position in operand_formats for position in range(len(node.inputs))
+                ),
                 inputs=sources,
                 constants=tuple(constants.values()),
                 from_integers=casts_whole_numbers or (node.op == "Cast" and step.operands[0].dtype.kind in "iu"),
                 absorbed=_absorbed(step, values, true, result.shape) if function in op_names.SUMS else 0.0,
                 intermediates=intermediates if index == 0 else (),
+                layer=layer.record(step.operands[0]) if layer else None,
                 constant_names=tuple(constants),
                 function_name=function,
             )

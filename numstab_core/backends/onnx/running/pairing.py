@@ -1,12 +1,14 @@
 """Lines up two graphs by their values' names, and measures each value of one with the other's before it."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from numstab_core.backends.onnx.graph import Graph, Node
+from numstab_core.backends.onnx.quantised.lining_up import IntegerGrid
 from numstab_core.backends.onnx.running.interpreter import Interpreter
 from numstab_core.backends.onnx.running.kernels import Value
 from numstab_core.numerics.difference import Difference, difference
@@ -53,14 +55,15 @@ def partners(reference: Graph, candidate: Graph, renames: Mapping[str, str]) -> 
 
 
 def patched_values(
-    reference: Interpreter, candidate: Interpreter, names: Mapping[str, str]
-) -> Iterator[tuple[str, PairedValue]]:
+    reference: Interpreter, candidate: Interpreter, names: Mapping[str, str], grids: Mapping[str, IntegerGrid]
+) -> Iterator[tuple[str, PairedValue, Value]]:
     """Measures each of the candidate's values that has a partner, and lets its run go on with the partner's.
 
     `names` come from `partners`. The reference runs only as far ahead as it must, and a value is kept until it is used.
+    A value with one of the `grids` is integers. Each comes with its name, and with the floats that it stands for.
     """
     reference_steps = iter(reference)
-    wanted = set(names.values())
+    wanted = Counter(names.values())
     ready: dict[str, Value] = {}
 
     def reference_value(name: str) -> Value:
@@ -70,7 +73,8 @@ def patched_values(
                 return None
             results = zip(step.node.outputs, step.results, strict=False)
             ready.update((output, result) for output, result in results if output in wanted)
-        return ready.pop(name)
+        wanted[name] -= 1
+        return ready[name] if wanted[name] else ready.pop(name)
 
     for step in candidate:
         for index, name in enumerate(step.node.outputs):
@@ -80,7 +84,13 @@ def patched_values(
             actual = step.results[index]
             if expected is None or actual is None or expected.shape != actual.shape or not actual.size:
                 continue
+            grid = grids.get(name)
+            actual = grid.floats_of(actual) if grid else actual
             masked = fill_of(expected) & could_be_fill(actual)  # a converter makes a mask's fill milder
             error = difference(expected, actual, FP32, ~masked)
-            yield name, PairedValue(step.node, actual.shape, values=summarise(actual.ravel()).values, difference=error)
-            step.results[index] = np.where(masked, actual, expected)
+            yield (
+                name,
+                PairedValue(step.node, actual.shape, values=summarise(actual.ravel()).values, difference=error),
+                actual,
+            )
+            step.results[index] = grid.codes_of(expected) if grid else np.where(masked, actual, expected)

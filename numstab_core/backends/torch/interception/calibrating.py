@@ -38,7 +38,7 @@ class Calibrator(Interceptor):
         uses = self._weights.in_call(call)
         for use in uses:
             if use.inputs:
-                self.inputs[use.name] = _extended(self.inputs.get(use.name), call.operands[use.inputs.place])
+                self.inputs[use.name] = extended(self.inputs.get(use.name), call.operands[use.inputs.place])
             if call.op in op_names.MATMUL_LIKE - op_names.ATTENTION and _is_factor(call, use):
                 self.forms.setdefault(use.name, _layout(call, use))
             if use.is_computed:
@@ -46,7 +46,7 @@ class Calibrator(Interceptor):
         if not uses:
             for side, factor in self._caches.in_call(call).items():
                 key = call.key.site.module, side
-                self.caches[key] = _extended(self.caches.get(key), call.operands[factor.place])
+                self.caches[key] = extended(self.caches.get(key), call.operands[factor.place])
         return call.run()
 
 
@@ -54,7 +54,7 @@ def _vectors(model: nn.Module) -> set[str]:
     return {name for name, weight in model.named_parameters(remove_duplicate=False) if weight.dim() < 2}
 
 
-def _extended(known: Range | None, values: Tensor) -> Range:
+def extended(known: Range | None, values: Tensor) -> Range:
     """The known range, extended to hold 0 and these values."""
     low, high = known or (0.0, 0.0)
     if not values.numel():

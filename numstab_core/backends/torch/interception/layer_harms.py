@@ -46,12 +46,12 @@ def layer_record(
     for factor, operand in input_formats.items():
         tokens = by_token(in_memory(call.operands[factor.place]), factor.axis)
         if tokens.numel():
-            sides.append(RoundedSide(_name(operand), inputs_harm, _spread_of_tokens(tokens, operand)))
+            sides.append(RoundedSide(_name(operand), inputs_harm, spread_of_tokens(tokens, operand)))
     inputs = max(sides, key=lambda side: side.spread.peak, default=None)
     if use is None:
         return LayerRecord(call.key.site.module, weights=None, inputs=inputs)
     formats = precision.layers[use.name]
-    weights = RoundedSide(_name(formats.weights), weights_harm, _spread_of_weight(use.weight, formats))
+    weights = RoundedSide(_name(formats.weights), weights_harm, spread_of_weight(use.weight, formats))
     return LayerRecord(use.name, weights=weights, inputs=inputs)
 
 
@@ -71,14 +71,14 @@ def _spread(rows: Tensor, operand: Operand | None, whole: Tensor) -> MagnitudeSp
     return spread_of(as_array(rows.double()), format, (operand and operand.range) or (low, high))
 
 
-def _spread_of_tokens(tokens: Tensor, operand: Operand | None) -> MagnitudeSpread:
+def spread_of_tokens(tokens: Tensor, operand: Operand | None) -> MagnitudeSpread:
     """The spread of some evenly spaced tokens, and of the largest."""
     spaced = range(0, len(tokens), math.ceil(len(tokens) / _MOST_TOKENS))
     largest = int(tokens.abs().amax(1).argmax())
     return _spread(tokens[sorted({*spaced, largest})], operand, tokens)
 
 
-def _spread_of_weight(weight: Tensor, formats: LayerFormats) -> MagnitudeSpread:
+def spread_of_weight(weight: Tensor, formats: LayerFormats) -> MagnitudeSpread:
     """The spread of some evenly spaced rows of the weight's first matrix."""
     matrix = rows_first(weight.detach(), formats.form)[0]
     rows = matrix[:: math.ceil(len(matrix) / _MOST_ROWS)]

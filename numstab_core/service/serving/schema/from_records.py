@@ -8,10 +8,12 @@ from numstab_core.analyses.defaults import StabilitySettings
 from numstab_core.analyses.gradcheck.gradient_report import GradientReport, InputReport
 from numstab_core.analyses.gradcheck.gradient_settings import GradientSettings
 from numstab_core.analyses.plan.saved_plan import Plan
+from numstab_core.analyses.quantize.budget import Budget
 from numstab_core.analyses.quantize.quantisation import Quantisation
-from numstab_core.analyses.quantize.quantize_options import Budget, QuantizeSettings
+from numstab_core.analyses.quantize.quantize_options import FileKind, QuantizeSettings
 from numstab_core.analyses.quantize.scores import LayerGroup, LayerScores
 from numstab_core.analyses.stability.stability_report import LayerFinding, StabilityReport, TestResult
+from numstab_core.numerics.scaled.targets import GGML_FORMATS
 from numstab_core.results.checks import Check
 from numstab_core.results.details import OutputScore
 from numstab_core.results.outcome import OutputFigures
@@ -234,8 +236,13 @@ def _conversion(record: records.KeptConversion) -> answers.ConvertedCheckpoint:
 
 
 def _quantise_settings(record: records.KeptQuantiseSettings) -> QuantizeSettings:
+    implied_kind = FileKind.FOLDER if GGML_FORMATS.keys().isdisjoint(record.formats) else FileKind.GGUF
     return QuantizeSettings(
-        formats=record.formats, activations=record.activations, rounding=record.rounding, keep=record.keep
+        formats=record.formats,
+        activations=record.activations,
+        rounding=record.rounding,
+        keep=record.keep,
+        file_kind=FileKind(record.file_kind or implied_kind),
     )
 
 
@@ -276,13 +283,20 @@ def _quantised_model(record: records.KeptQuantisedModel) -> answers.QuantisedMod
         overall_bits=record.overall_bits,
         quantised_share=record.quantised_share,
         runtime=record.runtime,
+        time=record.time,
+        fp32_nodes=record.fp32_nodes,
         checks=tuple(Check(check.name, check.status, check.text) for check in record.checks),
         notes=record.notes,
     )
     return answers.QuantisedModel(
         settings=_quantise_settings(record.settings),
         budget=Budget(
-            bits=record.budget.bits, size=record.budget.size, max_kl=record.budget.max_kl, like=record.budget.like
+            bits=record.budget.bits,
+            size=record.budget.size,
+            max_kl=record.budget.max_kl,
+            like=record.budget.like,
+            min_sqnr_db=record.budget.min_sqnr_db,
+            max_time=record.budget.max_time,
         ),
         result=result,
         file=_upload(record.file) if record.file else None,

@@ -225,6 +225,7 @@ class KeptQuantiseSettings(msgspec.Struct, frozen=True):
     activations: str | None
     rounding: str
     keep: tuple[str, ...]
+    file_kind: str | None = None  # without it, the formats tell a GGUF file from a folder
 
 
 class KeptLayerGroup(msgspec.Struct, frozen=True):
@@ -255,6 +256,8 @@ class KeptBudget(msgspec.Struct, frozen=True):
     size: int | None
     max_kl: float | None
     like: str | None = None
+    min_sqnr_db: float | None = None
+    max_time: float | None = None
 
 
 class KeptCheck(msgspec.Struct, frozen=True):
@@ -284,6 +287,8 @@ class KeptQuantisedModel(msgspec.Struct, frozen=True):
     overall_bits: float = 0.0
     quantised_share: float = 0.0
     runtime: str = "transformers"
+    time: float | None = None
+    fp32_nodes: tuple[str, ...] = ()
 
 
 class KeptOnnxFix(msgspec.Struct, frozen=True):

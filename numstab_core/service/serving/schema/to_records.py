@@ -237,7 +237,11 @@ def _conversion(converted: answers.ConvertedCheckpoint) -> records.KeptConversio
 
 def _quantise_settings(settings: QuantizeSettings) -> records.KeptQuantiseSettings:
     return records.KeptQuantiseSettings(
-        formats=settings.formats, activations=settings.activations, rounding=settings.rounding, keep=settings.keep
+        formats=settings.formats,
+        activations=settings.activations,
+        rounding=settings.rounding,
+        keep=settings.keep,
+        file_kind=settings.file_kind.value,
     )
 
 
@@ -269,7 +273,12 @@ def _quantised_model(model: answers.QuantisedModel) -> records.KeptQuantisedMode
     return records.KeptQuantisedModel(
         settings=_quantise_settings(model.settings),
         budget=records.KeptBudget(
-            bits=model.budget.bits, size=model.budget.size, max_kl=model.budget.max_kl, like=model.budget.like
+            bits=model.budget.bits,
+            size=model.budget.size,
+            max_kl=model.budget.max_kl,
+            like=model.budget.like,
+            min_sqnr_db=model.budget.min_sqnr_db,
+            max_time=model.budget.max_time,
         ),
         file=_upload(model.file) if model.file else None,
         destination=result.destination,
@@ -287,6 +296,8 @@ def _quantised_model(model: answers.QuantisedModel) -> records.KeptQuantisedMode
         overall_bits=result.overall_bits,
         quantised_share=result.quantised_share,
         runtime=result.runtime,
+        time=result.time,
+        fp32_nodes=result.fp32_nodes,
         notes=result.notes,
         checks=tuple(records.KeptCheck(check.name, check.status, check.text) for check in result.checks),
     )

@@ -18,6 +18,8 @@ SIZE, BITS, ERROR, NAME = "size", "bits", "error", "name"
 
 _USUAL_BITS = 5.0
 _USUAL_NAME = "Q4_K_M"
+_ANY_TIME = "any"
+_TIME_LIMITS = (_ANY_TIME, "1", "0.9", "0.75", "0.6", "0.5", "0.4")
 _USUAL_DB = 40.0
 _USUAL_PART_OF_LIMIT = 0.5  # an estimate can be off by a factor of two
 
@@ -30,6 +32,7 @@ class ChosenBudget:
     value: float
     words: str
     name: str | None = None  # of the llama.cpp file whose size it is
+    max_time: float | None = None  # of a graph, as a share of its time in fp32
 
     def __str__(self) -> str:
         return self.words
@@ -73,6 +76,18 @@ def choose_budget(
         return ChosenBudget(kind, kl, f"a KL of {kl:g}")
     decibels = _number("SQNR at least (dB)", "min_sqnr_db", float(round(costs.shown(usual_error))), least=0.0, step=1.0)
     return ChosenBudget(kind, min(decibels, 400), f"an SQNR of {decibels:g} dB")
+
+
+def choose_time() -> float | None:
+    """Draw the field that asks for speed."""
+    limit = st.selectbox(
+        "Time, at most",
+        _TIME_LIMITS,
+        format_func=lambda share: f"{share} of fp32's" if share != _ANY_TIME else share,
+        width=190,
+        **linked("max_time", _ANY_TIME),
+    )
+    return None if limit == _ANY_TIME else float(limit)
 
 
 def _rounded_up(number: float) -> float:

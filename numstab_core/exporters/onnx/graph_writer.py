@@ -1,65 +1,69 @@
 """Writes a graph with the types and casts that a `CastPlan` stands for. Inputs and outputs stay in fp32."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from numstab_core.backends.onnx.cast_plan import CastPlan, cast_plan_for
+from numstab_core.backends.onnx.cast_plan import CastPlan
 from numstab_core.backends.onnx.element_types import ANY_INPUT
 from numstab_core.backends.onnx.graph import Body, Graph, Node, unique
 from numstab_core.backends.onnx.library import FLOAT, FLOAT16, onnx, onnxruntime
-from numstab_core.backends.onnx.onnx_model import OnnxModel
-from numstab_core.backends.onnx.reading import read_graph
 from numstab_core.backends.onnx.running.kernels import cause_of, session_options
 from numstab_core.base.errors import NumstabError
-from numstab_core.base.progress import Progress
-from numstab_core.engine.executable import Executable
-from numstab_core.engine.precision import Precision
-from numstab_core.exporters.exporter import WrittenModel
-from numstab_core.files.writers.carrying import Notes
 from numstab_core.numerics.formats import FORMATS
 from numstab_core.numerics.rounding import round_to
-from numstab_core.results.vocabulary import Recipe
 
-ONNX_FORMATS = ("fp16", "fp32")  # onnxruntime loads few ops in bf16, and ONNX has no bf16 Conv before opset 22
 _MOST_IN_ONE_FILE = 1_900_000_000  # bytes. Protobuf stops at 2 GiB.
 _SMALLEST_EXTERNAL = 1024  # bytes. Shape inference needs small constants in the graph itself.
 _OLDEST_IR_VERSION = 4  # before it, weights had to be inputs too
 _TYPE_SUFFIXES = {FLOAT: "fp32", FLOAT16: "fp16"}
 
 
-class OnnxExporter:
-    """The `RunnableExporter` for a graph."""
-
-    def __init__(self, model: OnnxModel) -> None:
-        self._model = model
-
-    def write(self, formats: Precision, destination: Path, progress: Progress) -> Notes:
-        progress(0, f"Writing {destination.name}")
-        write_graph(self._model.graph, cast_plan_for(self._model.graph, formats), destination)
-        return {}
-
-    def open(self, precision: Precision, destination: Path) -> Executable:
-        """Load the file, to run in its own types. Ranges are traced on the original, whose values are unrounded."""
-        written = OnnxModel(read_graph(destination, destination.name))
-        written.also_scored = self._model.also_scored
-        as_typed = written.under(replace(precision, recipe=Recipe.LOAD))
-        return WrittenModel(as_typed.run, precision, self._model)
-
-
-def write_graph(graph: Graph, cast_plan: CastPlan, path: Path) -> None:
-    """Write the graph, with a large one's weights in a file beside it.
-
-    Raises NumstabError unless ONNX and onnxruntime accept the result.
-    """
+def model_proto(graph: Graph, cast_plan: CastPlan) -> Any:
+    """The graph as a ModelProto, with the plan's types and casts."""
     model = onnx.ModelProto()
     model.CopyFrom(graph.shell)
     model.ir_version = max(model.ir_version, _OLDEST_IR_VERSION)
     _GraphWriter(graph, cast_plan).write_body(model.graph, graph.main, outer_casts={})
-    if cast_plan.stored_bytes(graph) > _MOST_IN_ONE_FILE:
-        _store_externally(model.graph, f"{path.name}.data")
+    return model
+
+
+def graphs_within(graph: Any) -> Iterator[Any]:
+    """A GraphProto, and then those of its branches and loops."""
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from graphs_within(attribute.g)
+
+
+def save_model(model: Any, path: Path) -> None:
+    """Write a ModelProto, with a large one's weights in a file beside it.
+
+    onnx's own option for that fails if the working directory has a file of that name, as the source's folder may.
+    """
+    tensors = [tensor for graph in graphs_within(model.graph) for tensor in graph.initializer]
+    large = [tensor for tensor in tensors if len(tensor.raw_data) >= _SMALLEST_EXTERNAL]
+    data_file(path).unlink(missing_ok=True)  # of an earlier try, which onnx would add to
+    if sum(len(tensor.raw_data) for tensor in large) > _MOST_IN_ONE_FILE:
+        for tensor in large:
+            onnx.external_data_helper.set_external_data(tensor, data_file(path).name)
     onnx.save_model(model, path, "protobuf")
+
+
+def data_file(path: Path) -> Path:
+    """Where the weights of the graph at `path` lie, if they are too large for it."""
+    return path.with_name(f"{path.name}.data")
+
+
+def file_bytes(path: Path) -> int:
+    """The size of a written graph, with any weights beside it."""
+    return sum(file.stat().st_size for file in (path, data_file(path)) if file.exists())
+
+
+def check_is_accepted(path: Path, graph: Graph) -> None:
+    """Raise NumstabError unless ONNX and onnxruntime accept the file that was written from this graph."""
     try:
         onnxruntime.InferenceSession(path, session_options(), ["CPUExecutionProvider"], enable_fallback=False)
         # The checker knows none of the fused ops that onnxruntime has put into ONNX's own domain.
@@ -67,19 +71,6 @@ def write_graph(graph: Graph, cast_plan: CastPlan, path: Path) -> None:
             onnx.checker.check_model(path)
     except Exception as error:  # onnxruntime's errors have no base class of their own
         raise NumstabError(f"Nothing was written, since the converted graph is refused: {cause_of(error)}") from error
-
-
-def _store_externally(graph: Any, location: str) -> None:
-    """Mark the weights of a GraphProto, and of those inside it, to be saved in the file `location`.
-
-    onnx's own option for this fails if the working directory has a file of that name, as the source's folder may.
-    """
-    for tensor in graph.initializer:
-        if len(tensor.raw_data) >= _SMALLEST_EXTERNAL:
-            onnx.external_data_helper.set_external_data(tensor, location)
-    for node in graph.node:
-        for attribute in node.attribute:
-            _store_externally(attribute.g, location)
 
 
 def count_casts(graph: Graph, cast_plan: CastPlan) -> int:

@@ -1,0 +1,1 @@
+"""Scores and rounds the layers of an ONNX graph."""

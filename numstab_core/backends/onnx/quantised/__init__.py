@@ -1,0 +1,1 @@
+"""The layers of a graph that can be quantised, and running it with some of them rounded."""

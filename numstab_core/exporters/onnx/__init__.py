@@ -1,0 +1,1 @@
+"""Writes an ONNX graph in fp16, or with quantised layers."""
