@@ -3,7 +3,6 @@
 ModelOpt's AutoCast is included if its `onnx` extra is installed.
 """
 
-import itertools
 import logging
 import sys
 import time
@@ -12,12 +11,11 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import onnx
-import onnxruntime
 import transformers
 from huggingface_hub import snapshot_download
 from onnxruntime.transformers.float16 import convert_float_to_float16
 from support.apart import measured
-from support.timing import best_of, print_table
+from support.timing import print_table
 
 import numstab_core as ns
 from numstab_core.backends.onnx.reading import read_graph
@@ -67,15 +65,20 @@ def compare(name, path, given, unseen, min_sqnr_db, folder):
     print_table(name, ("converter", "SQNR on each unseen input, dB", "bytes", "nodes in fp32", "time"), rows)
 
 
-def plans_for_piper(path, sentences):
-    session, rows = onnxruntime.InferenceSession(path), []
-    for first, second in itertools.permutations(range(len(sentences)), 2):
-        plain = best_of(3, run=lambda batch=sentences[first]: session.run(None, batch))["run"]
+def plans_for_piper(path, sentences, folder):
+    """Each plan gets eight sentences in a row, and is tried on the ten others."""
+    rows = []
+    for first in range(0, len(sentences), 3):
+        turned = sentences[first:] + sentences[:first]
         start = time.perf_counter()
-        plan = ns.plan(path, [sentences[first], sentences[second]], min_sqnr_db=40, output_kind="values")
-        runs, size = (time.perf_counter() - start) / plain, f"{plan.bytes / plan.fp32_bytes:.1%}"
-        rows.append((first + 1, second + 1, plan.met, f"{plan.held_out.sqnr_db:.1f}", size, f"{runs:.0f}"))
-    print_table("Piper at 40 dB (target: 300 runs)", ("searched", "held out", "met", "dB", "bytes", "plain runs"), rows)
+        plan = ns.plan(path, turned[:8], min_sqnr_db=40, output_kind="values")
+        seconds = time.perf_counter() - start
+        ns.convert(path, target := folder / f"piper_{first}.onnx", plan=plan, inputs=turned[0])
+        sqnrs = piper.each_sqnr(path, target, turned[8:])
+        size, holding = f"{plan.bytes / plan.fp32_bytes:.0%}", sum(sqnr >= 40 for sqnr in sqnrs)
+        rows.append((first + 1, plan.met, holding, f"{np.min(sqnrs):.0f}", size, f"{seconds:.0f} s"))
+    columns = ("first sentence", "met", "new ones that hold", "the worst, dB", "bytes", "time")
+    print_table("Piper at 40 dB (target: 9 of 10)", columns, rows)
 
 
 def memory_by_nodes(folder):
@@ -100,6 +103,6 @@ if __name__ == "__main__":
     spoken = piper.spoken(voice)
     with TemporaryDirectory() as scratch:
         compare("MiniLM", minilm / "onnx/model.onnx", texts[:4], texts[4:], 50, Path(scratch))
-        compare("Piper", voice, [spoken[0], spoken[3]], spoken[1:3], 40, Path(scratch))
+        compare("Piper", voice, spoken[:8], spoken[8:10], 40, Path(scratch))
         memory_by_nodes(Path(scratch))
-    plans_for_piper(voice, spoken)
+        plans_for_piper(voice, spoken, Path(scratch))

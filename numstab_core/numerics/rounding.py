@@ -1,5 +1,6 @@
 """Rounding to a format: to nearest, ties to even, in one step from any source."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from numstab_core.numerics.kernels.machine import bits_of, flat_readonly, float_
 EXPONENT_FIELD = 0x7FF << 52
 _BEYOND_EVERY_FORMAT = 2.0**200
 _BFLOAT16 = FORMATS["bf16"].dtype
+_NOISE_LENGTH = 100_003  # a prime, so that it lines up with no axis
 _WORTH_A_KERNEL = 1 << 14  # values; with fewer, the call costs more than it saves
 
 
@@ -66,6 +68,33 @@ def round_to(values: NDArray[Any], format: Format, *, saturate: bool = False, in
     if not format.has_negative_zero:
         out[out == 0] = 0
     return out
+
+
+@kernel
+def _add_noise(values: NDArray[Any], rounded: NDArray[Any], noise: NDArray[Any], start: int, limits: Any) -> None:
+    """Replace the rounded values by the exact ones with noise, wherever rounding is ordinary."""
+    smallest_normal, largest, relative_step = limits
+    for i in range(values.size):
+        magnitude = abs(np.float64(values[i]))
+        if rounded[i] != values[i] and smallest_normal <= magnitude <= largest:
+            step = float_of(bits_of(magnitude) & EXPONENT_FIELD) * relative_step
+            rounded[i] = values[i] + step * noise[(start + i) % noise.size]
+
+
+@cache
+def _noise() -> NDArray[np.float32]:
+    return np.random.default_rng(0).random(_NOISE_LENGTH, np.float32) - np.float32(0.5)
+
+
+def with_rounding_noise(values: NDArray[Any], format: Format, seed: int) -> NDArray[Any]:
+    """The values with errors like those of rounding, drawn by the seed. Overflow and underflow are the real ones.
+
+    Real rounding errors change wholly if the values change in their last bits, as they do between processors.
+    """
+    rounded = round_to(values, format)
+    limits = (format.smallest_normal, format.largest, 2.0 ** (1 - format.precision))
+    _add_noise(flat_readonly(values, values.dtype), rounded.reshape(-1), _noise(), seed, limits)
+    return rounded
 
 
 @kernel

@@ -16,7 +16,7 @@ from numstab_core.engine.quantised_layers import quantised_names
 from numstab_core.engine.schemes import Scheme
 from numstab_core.exporters.exporter import evaluate_written
 from numstab_core.exporters.onnx.graph_writer import file_bytes
-from numstab_core.exporters.onnx.layer_forms import formats_in_onnx, unquantised_notes, weight_format
+from numstab_core.exporters.onnx.layer_forms import formats_in_onnx, stored_format, unquantised_notes, weight_format
 from numstab_core.exporters.onnx.onnx_exporter import OnnxExporter
 from numstab_core.exporters.onnx.writable_formats import RUNTIME, time_sentence
 from numstab_core.files.writers.destination import draft_for, scratch_folder_in
@@ -54,9 +54,7 @@ def convert_to_quantised_graph(
 
     layers = layers_of(graph)
     formats = dict.fromkeys(graph.weights, FP32.name)
-    formats |= {
-        layers[name].constant: layer.weights.format for name, layer in precision.layers.items() if layer.weights
-    }
+    formats |= {layers[name].constant: stored_format(layer) for name, layer in precision.layers.items()}
     advice = "It was rounded to nearest. `numstab quantize` does better in the same size."
     return Conversion(
         destination=str(destination),

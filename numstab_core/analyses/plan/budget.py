@@ -1,7 +1,8 @@
 """How much error a fix may leave."""
 
 import math
-from collections.abc import Mapping
+import statistics
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from numstab_core.analyses.defaults import MAX_KL, MIN_SQNR_DB
@@ -16,6 +17,8 @@ from numstab_core.rules.task_measures import share_of_limits
 # As between the usual budget for the whole output, and the usual limit for its worst example.
 _WORST_BELOW_MEAN_DB = 5
 _WORST_OVER_MEAN_KL = 5
+_ONE_IN_TWENTY = 1.645  # standard deviations
+_FEWEST_FOR_A_SPREAD = 3  # inputs
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,18 @@ class ErrorBudget:
         """The share of the budget that this error takes. Slices and the task's measures have their risky limits."""
         of_slices = (share_of_limit(part, self.thresholds) for part in outcome.slices)
         return max([self._used_by_the_whole(outcome), *of_slices])
+
+    def used_on_a_hard_input(self, sqnrs_db: Sequence[float]) -> float:
+        """The share of the SQNR's budget that one new input in twenty would exceed, from the SQNR of each input so far.
+
+        It is a prediction bound. The last factor is near enough to what Student's t adds for few inputs.
+        """
+        finite = [sqnr for sqnr in sqnrs_db if math.isfinite(sqnr)]
+        count = len(finite)
+        if self.min_sqnr_db is None or count < _FEWEST_FOR_A_SPREAD:
+            return 0.0
+        margin = _ONE_IN_TWENTY * statistics.stdev(finite) * math.sqrt(1 + 1 / count) * count / (count - 1)
+        return 10 ** min((self.min_sqnr_db - statistics.fmean(finite) + margin) / 10, 300)
 
     def hidden_slice(self, outcome: Outcome) -> OutputSlice | None:
         """The slice that is furthest past its limit, if the whole output is nearer to its own."""

@@ -7,7 +7,9 @@ from typing import NamedTuple, Protocol
 from numstab_core.analyses.plan.leads import Leads
 from numstab_core.analyses.plan.saved_plan import FixKind
 from numstab_core.engine.precision import Precision
+from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.results.sites import Site
+from numstab_core.results.skipped import Skipped
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,13 @@ class FixSearch(Protocol):
     @property
     def overflow_in_reference(self) -> Site | None:
         """An op that the search has seen overflow in fp32 too."""
+
+    @property
+    def holds_input_by_input(self) -> bool:
+        """Whether nearly every input must keep an SQNR's budget, and not only all of them together."""
+
+    def with_enough_inputs(self, model: LoadedModel) -> tuple[LoadedModel, Skipped | None]:
+        """The model with any inputs that can be added to too few, and what is still lacking for a fix to pass."""
 
     def rounds(self, leads: Leads) -> Iterator[list[Proposal]]:
         """Ever more cautious proposals. The plan stops asking after a round in which one is verified."""

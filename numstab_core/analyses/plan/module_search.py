@@ -22,6 +22,7 @@ from numstab_core.engine.precision import FixSubject, Precision, other_16_bit_fo
 from numstab_core.engine.tracing.blame import assign_blame
 from numstab_core.engine.tracing.op_trace import Baseline, TracedRun
 from numstab_core.models.sources.functions import FunctionModule
+from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.numerics.measures import headroom_bits
 from numstab_core.results.sites import Site
 from numstab_core.rules.task_measures import LIMITS
@@ -51,6 +52,8 @@ _IN_OTHER_FORMAT = _RunLimits(growing=3, pruning=0, last_resort=0)
 class ModuleSearch:
     """The `FixSearch` for torch. It proposes fixes in the format that was asked for and in the other."""
 
+    holds_input_by_input = False
+
     def __init__(self, model: TorchModel, format: str, progress: Progress) -> None:
         self._subject = _subject_of(model)
         self.plain_cast = self._cast_fix(format)
@@ -60,6 +63,9 @@ class ModuleSearch:
         self._model = model
         self._structure = ModuleTree(model.wide_module)
         self._progress = progress
+
+    def with_enough_inputs(self, model: LoadedModel) -> tuple[LoadedModel, None]:
+        return model, None
 
     def describe(self, precision: Precision) -> Description:
         kind, summary, modules = fix_kinds.describe_fix(precision)

@@ -1,7 +1,7 @@
 """The plan: the cheapest fix that lets a model run in fp16 or bf16, verified by running its code. See docs/fixes.md."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ from numstab_core.analyses.plan.budget import BudgetOptions, ErrorBudget
 from numstab_core.analyses.plan.fix_search import FixSearch
 from numstab_core.analyses.plan.leads import Leads, forecast_peaks
 from numstab_core.analyses.plan.module_search import ModuleSearch
-from numstab_core.analyses.plan.saved_plan import HEADROOM_BITS, Plan
+from numstab_core.analyses.plan.saved_plan import HEADROOM_BITS, Fix, Plan
 from numstab_core.analyses.plan.verified_fixes import VerifiedFix, Verifier, ranked
 from numstab_core.backends.backend import BackendModel
 from numstab_core.backends.torch.devices import names_a_cpu, parse_device
@@ -31,10 +31,12 @@ from numstab_core.models.sources.open_model import open_model
 from numstab_core.models.tasks.registry import OutputOptions
 from numstab_core.models.tasks.scoring import CustomMetric
 from numstab_core.models.tasks.task import Task
-from numstab_core.results.checks import CheckName, CheckStatus
+from numstab_core.results.checks import CheckName, CheckStatus, held_against
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.sites import Site
+from numstab_core.results.skipped import Skipped
 from numstab_core.results.vocabulary import Recipe
+from numstab_core.rules.coverage import unknown_findings, unread
 
 _ENOUGH_HELD_OUT = 4  # batches. With fewer, a fix often meets none of the inputs that are hard for it.
 
@@ -102,6 +104,7 @@ def plan_for(
     with isolated(run_options.device):
         reference = model.executable.prepared(run_options, model.batches, progress)
         search = _search_for(reference, format, stage_progress(progress, 0.1, 0.8))
+        model, lacking = search.with_enough_inputs(model)
         forecast = forecast_peaks(reference, format, model.task, model.batches)
         attempt_on = partial(_attempt, search, reference, model.task, budget_options, forecast, progress)
         attempt = attempt_on(hold_out(model.batches, every=2, origin_of=model.task.origin_of), None)
@@ -111,6 +114,10 @@ def plan_for(
         best = attempt.fixes[0]
         checks = attempt.verifier.checks_of(best, attempt.budget)
 
+    fixes = tuple(verified.fix for verified in attempt.fixes)
+    if lacking:
+        fixes = tuple(_unproven(fix, lacking) if fix.met else fix for fix in fixes)
+        checks = held_against(checks, unknown_findings([lacking]), {unread.kind: (CheckName.OUTPUT, CheckStatus.OPEN)})
     evidence = [
         attempt.about_reference,
         "" if attempt.doubt else _why_none(format, attempt.fixes, search),
@@ -126,10 +133,14 @@ def plan_for(
         max_kl=attempt.budget.max_kl,
         min_sqnr_db=attempt.budget.min_sqnr_db,
         fp32_bytes=search.fp32_bytes,
-        fixes=tuple(verified.fix for verified in attempt.fixes),
+        fixes=fixes,
         evidence=" ".join(filter(None, evidence)),
         checks=checks,
     )
+
+
+def _unproven(fix: Fix, lacking: Skipped) -> Fix:
+    return replace(fix, met=False, summary=f"{fix.summary} It passes on these inputs, but {lacking.reason}.")
 
 
 def _attempt(

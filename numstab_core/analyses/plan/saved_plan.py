@@ -18,7 +18,7 @@ from numstab_core.base.phrases import size_text
 from numstab_core.base.saving import write_file
 from numstab_core.engine.code_checksum import CHECKSUM_COMMENT
 from numstab_core.engine.precision import FixSubject, Precision
-from numstab_core.results.checks import Check, checks_in
+from numstab_core.results.checks import Check, CheckStatus, checks_in
 from numstab_core.results.outcome import OutputFigures
 from numstab_core.results.showing import lines
 from numstab_core.results.showing.export import strict_json
@@ -175,6 +175,8 @@ def headline(plan: Plan, chosen: Fix | None = None) -> str:
     fix = plan.fixes[0]
     if chosen is not None and chosen is not fix:
         return chosen.summary if chosen.met else f"This fix fails the budget, so do not ship it. {chosen.summary}"
+    if not fix.met and {check.status for check in plan.checks} == {CheckStatus.PASSED, CheckStatus.OPEN}:
+        return f"No fix could be verified. The likeliest: {fix.summary}"
     if not fix.met:
         return f"No fix meets the budget. The nearest: {fix.summary}"
     if fix.format == plan.format:

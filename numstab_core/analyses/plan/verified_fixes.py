@@ -10,6 +10,7 @@ from numstab_core.analyses.plan.saved_plan import HEADROOM_BITS, Fix
 from numstab_core.backends.backend import BackendModel
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, stage_progress
+from numstab_core.engine.batch_metrics import pool_batches
 from numstab_core.engine.evaluate import Evaluation, evaluate
 from numstab_core.engine.judge import BaselineCache, judge
 from numstab_core.engine.judgement import Judgement
@@ -106,6 +107,9 @@ class Verifier:
         searched = evaluation.part(self.searched).outcome()
         held_out = unseen.outcome() if unseen.results else None
         used = max(budget.used(searched), budget.used(held_out) if held_out else 0.0)
+        if search.holds_input_by_input:
+            sqnrs_db = [pool_batches([metrics]).sqnr_db for metrics in evaluation.batch_metrics]
+            used = max(used, budget.used_on_a_hard_input(sqnrs_db))
 
         peaks = evaluation.part(self.searched).highest_peaks()
         peak = max((peaks.get(site, 0.0) for site in proposal.counted_sites), default=0.0)

@@ -33,6 +33,7 @@ class Quantisation:
     overall_bits: float = 0.0  # for each of the model's weights, quantised or not
     quantised_share: float = 0.0  # of those weights
     runtime: str = "transformers"  # in which it was measured
+    made_up: bool = False  # whether the inputs were
     time: float | None = None  # of an ONNX file, as a share of the original's in fp32
     fp32_nodes: tuple[str, ...] = ()  # of an ONNX file: those that were left out, as other tools' `nodes_to_exclude`
 
@@ -79,6 +80,7 @@ def size_sentence(result: Quantisation) -> str:
 
 def headline(result: Quantisation) -> str:
     missed = "" if result.met else " It misses its budget."
-    figures = f"On held-out inputs it has {error_text(result.held_out, with_top1=True)}, which is {result.verdict}."
+    inputs = "made-up inputs" if result.made_up else "held-out inputs"
+    figures = f"On {inputs} it has {error_text(result.held_out, with_top1=True)}, which is {result.verdict}."
     time = f" {time_sentence(result.time)}" if result.time else ""
     return f"{size_sentence(result)} {figures}{time}{missed}"

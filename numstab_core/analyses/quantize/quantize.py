@@ -254,7 +254,7 @@ def _result(
     formats = {}
     for layer in quantizer.layers:
         quantised = chosen.precision.layers.get(layer.weight)
-        formats[layer.name] = quantised.weights.format if quantised and quantised.weights else quantizer.container.wide
+        formats[layer.name] = quantizer.format_name(quantised) if quantised else quantizer.container.wide
     all_weights = quantizer.sizes.all_weights
     in_fewer_bits = [layer for layer in quantizer.layers if layer.weight in chosen.precision.layers]
 
@@ -279,6 +279,7 @@ def _result(
         overall_bits=8 * size / all_weights,
         quantised_share=min(sum(layer.size for layer in in_fewer_bits) / all_weights, 1),
         runtime=quantizer.container.runtime,
+        made_up=quantizer.model.has_made_up_inputs,
         time=chosen.time,
         fp32_nodes=quantizer.wide_nodes(chosen.precision),
     )

@@ -154,6 +154,11 @@ class Quantizer(ABC):
         """The model's time in these formats, as a share of its time in fp32. None if its kernels cannot be run."""
         return None
 
+    def format_name(self, formats: LayerFormats) -> str:
+        """What a result calls the format of a quantised layer."""
+        assert formats.weights
+        return formats.weights.format
+
     def wide_nodes(self, precision: Precision) -> tuple[str, ...]:
         """Of a graph, the nodes that could be quantised and are not."""
         return ()

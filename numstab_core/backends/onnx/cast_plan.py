@@ -1,6 +1,7 @@
 """Where a graph is rounded under a Precision. A run and a written file both follow this, and so agree to the bit."""
 
 import re
+import zlib
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -15,6 +16,7 @@ from numstab_core.backends.onnx.quantised.rounding import RoundedLayer
 from numstab_core.engine.growth import has_less_range
 from numstab_core.engine.precision import Precision
 from numstab_core.numerics.formats import FP32, TF32, Format
+from numstab_core.numerics.rounding import round_to, with_rounding_noise
 from numstab_core.results.vocabulary import Recipe
 
 # The ops that only move values: their results are some of their operands, unchanged.
@@ -37,6 +39,13 @@ class CastPlan:
     operands: Mapping[Node, Mapping[int, Format]] = field(default_factory=dict)
     constants: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # those that are changed
     layers: Mapping[Node, RoundedLayer] = field(default_factory=dict)  # the nodes that are quantised
+    as_noise: bool = False  # for a search: what is computed gets seeded noise in place of its rounding errors
+
+    def rounded(self, name: str, values: NDArray[Any], format: Format, in_place: bool = False) -> NDArray[Any]:
+        """A computed value, as it is in the format."""
+        if self.as_noise:
+            return with_rounding_noise(values, format, seed=zlib.crc32(name.encode()))
+        return round_to(values, format, in_place=in_place)
 
     def only(self, nodes: Iterable[Node]) -> "CastPlan":
         """The roundings that these nodes make, and no others."""

@@ -67,6 +67,12 @@ def formats_in_onnx(layer: GraphLayer, graph: Graph, scheme: Scheme, calibration
     return LayerFormats(Operand(weights), inputs, form=layer.layer.form.value, result=result)
 
 
+def stored_format(formats: LayerFormats) -> str:
+    """The name of the format that a layer's weights are stored in. Codes of 7 bits lie in bytes."""
+    assert formats.weights
+    return formats.weights.format.replace(_NEVER_SATURATES, "int8")
+
+
 def _can_be_static(layer: GraphLayer, graph: Graph, calibration: Calibration) -> bool:
     """Whether it is a convolution that an input has reached, and whose bias can be stored as integers."""
     biases = (name for node in layer.nodes for name in node.inputs[2:] if name)

@@ -65,6 +65,17 @@ def graph_inputs(
     return PreparedInputs(tensors, labels, note.strip(), is_made_up=bool(invented))
 
 
+def built_in_inputs(declared: Sequence[DeclaredInput], processors: Processors, style: TextStyle) -> list[Any]:
+    """The built-in texts, pictures or sounds as the graph takes them. There are none if any input is made up."""
+    if _medium(declared, processors) is Medium.ARRAYS:
+        return []
+    try:
+        inputs = graph_inputs(declared, processors, style, InputOptions(apart=True, with_long_text=False))
+    except Exception:  # the processors may be of no use, which is why the user gave arrays
+        return []
+    return [] if inputs.is_made_up else inputs.batches
+
+
 def adapted_batch(declared: Sequence[DeclaredInput], args: tuple[Any, ...], kwargs: Arrays, label: str) -> Arrays:
     """Turns another model's batch into this graph's: by name if any name is shared, and else in their order.
 

@@ -23,14 +23,19 @@ def hold_out(batches: Sequence[Batch], every: int, origin_of: Callable[[Batch], 
     The last one is always held out, unless it is the only one. A repeat of an earlier batch is left out altogether,
     since it would prove nothing. Batches with the same origin count as one.
     """
-    distinct = list({_fingerprint(batch): batch for batch in batches}.values())
-    origins = list(dict.fromkeys(map(origin_of, distinct)))
+    batches = distinct(batches)
+    origins = list(dict.fromkeys(map(origin_of, batches)))
     count = max(len(origins) // every, 1) if len(origins) > 1 else 0
     held_out = set(origins[::-every][:count])
     return Split(
-        seen=[batch for batch in distinct if origin_of(batch) not in held_out],
-        held_out=[batch for batch in distinct if origin_of(batch) in held_out],
+        seen=[batch for batch in batches if origin_of(batch) not in held_out],
+        held_out=[batch for batch in batches if origin_of(batch) in held_out],
     )
+
+
+def distinct(batches: Sequence[Batch]) -> list[Batch]:
+    """The batches, with one of any that are the same."""
+    return list({_fingerprint(batch): batch for batch in batches}.values())
 
 
 def _fingerprint(batch: Batch) -> bytes:

@@ -11,6 +11,8 @@ from typer.testing import CliRunner
 
 import numstab_core as ns
 from numstab_core.cli.main import app
+from numstab_core.numerics.formats import FORMATS
+from numstab_core.numerics.rounding import with_rounding_noise
 from tests.analyses.onnx.building import attention, evaluated, exported, normal, rms_norm, sqnr, written
 from tests.models import failures
 
@@ -88,7 +90,7 @@ def test_each_exported_failure_gets_a_fix_that_real_fp16_bears_out(tmp_path, cas
 def test_a_fix_that_fails_on_the_held_out_input_is_not_met(tmp_path):
     plan = ns.plan(rms_norm(tmp_path / "model.onnx", 1), [normal(4, 16), normal(4, 16) * 1000])
     assert not any(fix.met for fix in plan.fixes if not fix.modules)
-    assert plan.fixes[-1].searched.sqnr_db > 50 > plan.fixes[-1].held_out.sqnr_db
+    assert next(fix for fix in plan.fixes if fix.kind == "cast").held_out.sqnr_db < 50
 
 
 def test_a_plain_conversion_is_judged_by_its_written_file(tmp_path):
@@ -137,3 +139,50 @@ def test_a_graph_is_widened_to_fp32(tmp_path):
     ns.convert(rms_norm(tmp_path / "m.onnx", 1), half := tmp_path / "half.onnx", "fp16")
     assert ns.convert(half, tmp_path / "wide.onnx", "fp32").verdict == "safe"
     assert {tensor.data_type for tensor in onnx.load(tmp_path / "wide.onnx").graph.initializer} == {1, 7}
+
+
+ROUNDS_INSIDE = """g (float[batch, 16] x) => (float[batch, 16] y) {
+    h = MatMul(x, w)
+    steps = Ceil(h)
+    little = Mul(steps, tiny)
+    y = Add(h, little)
+}"""
+
+
+def test_a_graph_that_rounds_to_whole_numbers_needs_eight_real_inputs(tmp_path):
+    path = written(tmp_path / "m.onnx", ROUNDS_INSIDE, w=normal(16, 16), tiny=np.float32(1e-3))
+    inputs = [{"x": normal(4, 16, seed=seed)} for seed in range(8)]
+    too_few = ns.plan(path, inputs[:2] * 4)
+    assert not too_few.met
+    assert "at least 8 real inputs, and there are 2" in str(too_few)
+    assert {check.status for check in too_few.checks} == {"passed", "open"}
+    assert ns.plan(path, inputs).met
+
+
+def test_few_inputs_are_varied_so_that_a_value_which_fp16_happens_to_hold_proves_nothing(tmp_path):
+    text = "g (float[1, 64] x) => (float[1, 64] y) { large = Add(x, offset) y = Sub(large, offset) }"
+    path = written(tmp_path / "m.onnx", text, offset=np.float32(512))
+    halves = {"x": np.rint(normal(1, 64)) + np.float32(0.5)}  # which are exact next to 512
+    assert ns.trace(path, halves, output_kind="values").verdict == "safe"
+    plan = ns.plan(path, halves, output_kind="values")
+    assert "added 7 more" in plan.evidence
+    assert not next(fix for fix in plan.fixes if fix.kind == "cast").met
+
+
+def test_a_fix_must_hold_input_by_input_and_not_only_on_average(tmp_path):
+    """Next to 24, fp16 leaves an error of 2**-6 / 12**0.5, so the quiet inputs have 36 dB and the loud ones 53."""
+    text = "g (float[1, 256] x) => (float[1, 256] y) { large = Add(x, offset) y = Sub(large, offset) }"
+    path = written(tmp_path / "m.onnx", text, offset=np.float32(24))
+    inputs = [{"x": gain * normal(1, 256, seed=seed)} for seed, gain in enumerate([2, 2, 0.3, 0.3, 2, 2, 2, 2])]
+    plain = next(fix for fix in ns.plan(path, inputs, min_sqnr_db=45, output_kind="values").fixes if fix.kind == "cast")
+    assert (plain.searched.sqnr_db > 45, plain.held_out.sqnr_db > 45, plain.met) == (True, True, False)
+
+
+def test_the_noise_that_a_search_uses_is_as_large_as_rounding_and_does_not_depend_on_the_last_bits():
+    values = normal(100_000)
+    noisy, nudged = (
+        with_rounding_noise(x, FORMATS["fp16"], seed=7) - x for x in (values, values * np.float32(1 + 1e-4))
+    )
+    assert noisy.std() == pytest.approx((values.astype(np.float16) - values).std(), rel=0.03)
+    assert np.corrcoef(noisy, nudged)[0, 1] > 0.99
+    assert list(with_rounding_noise(np.float32([3, 1e5, 1e-9]), FORMATS["fp16"], seed=7)) == [3, np.inf, 0]

@@ -3,26 +3,31 @@
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import count
+from statistics import fmean
 
+from numstab_core.analyses.plan.budget import ErrorBudget
 from numstab_core.analyses.plan.fix_search import Description, Proposal
 from numstab_core.analyses.plan.leads import Leads
 from numstab_core.analyses.plan.onnx.constants import clampable_constants
 from numstab_core.analyses.plan.onnx.fix_description import describe
+from numstab_core.analyses.plan.onnx.more_inputs import with_enough_inputs
 from numstab_core.analyses.plan.onnx.node_search import NodeSearch
 from numstab_core.analyses.plan.onnx.ranges import Ranges
-from numstab_core.analyses.plan.onnx.trials import Trials, edited
+from numstab_core.analyses.plan.onnx.trials import Trial, Trials, edited
 from numstab_core.backends.onnx.cast_plan import cast_plan_for
 from numstab_core.backends.onnx.graph import Node
 from numstab_core.backends.onnx.onnx_model import OnnxModel
 from numstab_core.backends.onnx.running.latent import lost_epsilons, unmeasured_nodes
 from numstab_core.base.progress import Progress
 from numstab_core.engine.precision import Precision
-from numstab_core.engine.tracing.worst_batches import MOST_TRACED
+from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.numerics.formats import FORMATS
+from numstab_core.results.skipped import Skipped
 
 _HARMLESS = 0.1  # of the budget, for moving constants
 # Shares of the budget. The later ones are for when other inputs turn out worse than those that were searched.
 _AIMS = (0.6, 0.36, 0.1, 0.02, 0.002)
+_MOST_TRIED = 4  # batches
 _USUAL_RUNS = 100  # for the progress bar
 
 
@@ -31,6 +36,7 @@ class GraphSearch:
 
     why_none = ""
     overflow_in_reference = None
+    holds_input_by_input = True
 
     def __init__(self, model: OnnxModel, format: str, progress: Progress) -> None:
         self._model = model
@@ -44,6 +50,9 @@ class GraphSearch:
 
     def describe(self, precision: Precision) -> Description:
         return describe(self._graph, precision)
+
+    def with_enough_inputs(self, model: LoadedModel) -> tuple[LoadedModel, Skipped | None]:
+        return with_enough_inputs(model, self._model)
 
     def rounds(self, leads: Leads) -> Iterator[list[Proposal]]:
         """First the plain cast, then every node that may leave fp32, and then ever fewer of those."""
@@ -64,10 +73,10 @@ class GraphSearch:
 
         growing = {site.module for site in leads.forecast_peaks}
         eligible = [node for node in self._eligible_nodes(ranges, constants) if not self._meets(node, growing)]
-        used = {trial: self._budget_share([trial], set(eligible), constants) for trial in trials}
-        if eligible and sum(used.values()) / len(used) <= 1:
+        used = {trial: trial.run(set(eligible), constants) for trial in trials}
+        if eligible and _share_of(list(used.values()), leads.budget) <= 1:
             yield [proposal(set(eligible))]
-        hardest = max(trials, key=used.__getitem__)
+        hardest = max(trials, key=lambda trial: used[trial].used)
         search = NodeSearch(self._graph, eligible, lambda narrow: self._budget_share([hardest], narrow, constants))
         for aim in _AIMS:
             narrow = search.narrow(aim, lambda nodes: self._budget_share(trials, nodes, constants))
@@ -87,15 +96,15 @@ class GraphSearch:
 
         worst, *others = (plain_cast.batches[i] for i in sorted(range(len(harms)), key=badness, reverse=True))
         first = Trials(self._model, worst, leads.task, self._format, leads.budget)
-        return [first, *(first.on_batch(batch) for batch in others[: MOST_TRACED - 1])]
+        return [first, *(first.on_batch(batch) for batch in others[: _MOST_TRIED - 1])]
 
     def _budget_share(
         self, trials: Sequence[Trials], narrow: Collection[Node], constants: Mapping[str, float]
     ) -> float:
-        """The mean share of the budget that these batches use, with those nodes narrow and those constants moved."""
+        """The share of the budget that these batches use, with those nodes narrow and those constants moved."""
         number = next(self._run_numbers)
         self._progress(min(number / _USUAL_RUNS, 1), f"Rounding groups of nodes, run {number}")
-        return sum(trial.used(narrow, constants) for trial in trials) / len(trials)
+        return _share_of([trial.run(narrow, constants) for trial in trials], trials[0].budget)
 
     def _meets(self, node: Node, names: Collection[str]) -> bool:
         """Whether the node is one of these, or reads a result of one."""
@@ -110,3 +119,9 @@ class GraphSearch:
         guarded = [reader for node in guards for reader in graph.readers.get(node.outputs[0], ())]
         doubtful = {*unmeasured_nodes(self._model.machine, casts), *guards, *guarded}
         return [node for node in casts.operands if ranges.has_room(node) and node not in doubtful]
+
+
+def _share_of(trials: Sequence[Trial], budget: ErrorBudget) -> float:
+    """The mean share of the budget in these trials, or that of a hard input if it is larger."""
+    on_a_hard_input = budget.used_on_a_hard_input([trial.sqnr_db for trial in trials])
+    return max(fmean(trial.used for trial in trials), on_a_hard_input)

@@ -11,7 +11,9 @@ from numstab_core.engine.tracing.group_search import OpGroup, Parts, halves, spl
 BudgetUse = Callable[[Collection[Node]], float]  # the share of the budget that is used with just these in the format
 
 _FIRST_RUNS = 56  # for the first aim
-_LATER_RUNS = 8  # for each further aim, which starts from the groups that are measured already
+_LATER_RUNS = 12  # for each further aim, which starts from the groups that are measured already
+_MOST_TIGHTENINGS = 4  # of the aim for the batch that is searched, where the other batches need more room
+_STRONGEST_TIGHTENING = 0.1
 # Keeping a node in fp32 costs the bytes of its weights, and a base cost in bytes that stands for its time.
 _NODES_SHARE = 0.1  # of the weights' bytes: the base costs of all nodes together
 _LEAST_COST = 64  # is added to each base cost, for a graph that has no weights
@@ -46,17 +48,23 @@ class NodeSearch:
 
     def narrow(self, aim: float, checked: BudgetUse) -> set[Node]:
         """The most nodes that can take the format and use no more of the budget than `aim`, as `checked` finds it."""
-        split = partial(self._split, aim)
-        self._groups = split_groups(self._groups, split, lambda nodes: self._used(set(nodes)), self._most_runs)
-        self._most_runs = _LATER_RUNS
-        taken = self._affordable(self._groups, aim)
-        narrow = {node for group in taken for node in group.items}
-        if checked(narrow) > aim:  # estimates are rough, and harmless groups can fail together
-            narrow = set()
-            for group in sorted(taken, key=self._cost, reverse=True):
-                with_group = narrow.union(group.items)
-                if checked(with_group) <= aim:
-                    narrow = with_group
+        own_aim = aim
+        for _ in range(_MOST_TIGHTENINGS):
+            split = partial(self._split, own_aim)
+            self._groups = split_groups(self._groups, split, lambda nodes: self._used(set(nodes)), self._most_runs)
+            self._most_runs = _LATER_RUNS
+            taken = self._affordable(self._groups, own_aim)
+            narrow = {node for group in taken for node in group.items}
+            used = checked(narrow)
+            if used <= aim:
+                return self._with_fewer_casts(narrow)
+            own_aim = max(aim / used, _STRONGEST_TIGHTENING) * min(sum(group.harm for group in taken), own_aim)
+
+        narrow = set()  # harmless groups can fail together, so each is tried with those before it
+        for group in sorted(taken, key=self._cost, reverse=True):
+            with_group = narrow.union(group.items)
+            if checked(with_group) <= aim:
+                narrow = with_group
         return self._with_fewer_casts(narrow)
 
     def _affordable(self, groups: Sequence[OpGroup[Node]], aim: float) -> list[OpGroup[Node]]:

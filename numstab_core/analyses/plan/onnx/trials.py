@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from numstab_core.results.outcome import Outcome
 from numstab_core.results.vocabulary import Recipe, Status
 
 _MOST_STEPS = 8  # each costs a run
-_TIPS_IN_A_BUDGET = 0.05  # the chance that an input's output changes its shape
+_TIPS_IN_A_BUDGET = 0.01  # the chance that an input's output changes its shape
 
 
 def edited(graph: Graph, format: str, narrow: Collection[Node], constants: Mapping[str, float]) -> Precision:
@@ -32,8 +33,15 @@ def edited(graph: Graph, format: str, narrow: Collection[Node], constants: Mappi
     return replace(cast, graph=GraphEdits(wide, dict(constants)))
 
 
+class Trial(NamedTuple):
+    used: float  # the share of the budget
+    sqnr_db: float
+
+
 class Trials:
     """Tries sets of narrow nodes on one batch, for the search.
+
+    Seeded noise stands in for the rounding of what is computed, so that the search goes the same way on any processor.
 
     Where a Ceil decides the output's length, any rounding before it tips it now and then, and no single run shows how
     often. So such a node is held at the reference's result, and the error that reaches it counts as that chance.
@@ -53,7 +61,7 @@ class Trials:
         self._batch = batch
         self._task = task
         self._format = format
-        self._budget = budget
+        self.budget = budget
         self._reference_steps: dict[StepPosition, NodeStep] = {}
 
         def keep(step: NodeStep) -> None:
@@ -68,10 +76,10 @@ class Trials:
         self._shape_nodes = shape_nodes
 
     def on_batch(self, batch: Batch) -> "Trials":
-        return Trials(self._model, batch, self._task, self._format, self._budget, self._shape_nodes)
+        return Trials(self._model, batch, self._task, self._format, self.budget, self._shape_nodes)
 
-    def used(self, narrow: Collection[Node], constants: Mapping[str, float]) -> float:
-        """The share of the budget that the batch uses with these nodes narrow, and these constants moved."""
+    def run(self, narrow: Collection[Node], constants: Mapping[str, float]) -> Trial:
+        """Run the batch with these nodes narrow, and these constants moved."""
         chance_of_tipping = 0.0
 
         def hold_shapes(step: NodeStep) -> None:
@@ -81,9 +89,9 @@ class Trials:
                 chance_of_tipping += _distance(step.operands[0], expected.operands[0])
                 step.results[0] = expected.results[0]
 
-        used = self._budget.used(self._outcome(narrow, constants, hold_shapes))
+        outcome = self._outcome(narrow, constants, hold_shapes)
         # Squared, as independent errors add up in their energy.
-        return used + (chance_of_tipping / _TIPS_IN_A_BUDGET) ** 2
+        return Trial(self.budget.used(outcome) + (chance_of_tipping / _TIPS_IN_A_BUDGET) ** 2, outcome.sqnr_db)
 
     def _decides_the_shape(self, node: Node) -> bool:
         def nudge(step: NodeStep) -> None:
@@ -95,7 +103,7 @@ class Trials:
     def _outcome(self, narrow: Collection[Node], constants: Mapping[str, float], watch: Watch) -> Outcome:
         graph = self._model.graph
         casts = cast_plan_for(graph, edited(graph, self._format, narrow, constants))
-        execution = self._model.execute(casts, [self._batch], watch)
+        execution = self._model.execute(replace(casts, as_noise=True), [self._batch], watch)
         return pool_batches(score_execution(self._scorer, execution, for_metrics=False))
 
 

@@ -17,7 +17,7 @@ from numstab_core.engine.precision import IN_FP32, LayerFormats, Precision
 from numstab_core.engine.quantised_layers import Calibration, Layer, quantised_names, refitted_notes
 from numstab_core.engine.schemes import Scheme
 from numstab_core.exporters.onnx.graph_writer import file_bytes
-from numstab_core.exporters.onnx.layer_forms import formats_in_onnx, unquantised_notes, weight_format
+from numstab_core.exporters.onnx.layer_forms import formats_in_onnx, stored_format, unquantised_notes, weight_format
 from numstab_core.exporters.onnx.onnx_exporter import OnnxExporter
 from numstab_core.exporters.onnx.quantised_graph import layer_bytes
 from numstab_core.exporters.onnx.writable_formats import RUNTIME
@@ -91,8 +91,7 @@ class OnnxContainer:
         for name, scheme in self._schemes_for(layers).items():
             rounded = [self._at_its_largest(layer, scheme) for layer in layers]
             sizes[name] = sum(layer_bytes(self._graph, layer) for layer in rounded)
-            assert rounded[0].formats.weights
-            written_as[name] = rounded[0].formats.weights.format
+            written_as[name] = stored_format(rounded[0].formats)
         return LayerGroup(weights=weight.size, sizes=sizes, harms={}, written_as=written_as)
 
     def _at_its_largest(self, layer: GraphLayer, scheme: Scheme) -> RoundedLayer:

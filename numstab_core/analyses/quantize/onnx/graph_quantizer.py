@@ -33,6 +33,7 @@ from numstab_core.engine.evaluate import measure
 from numstab_core.engine.executable import Executable
 from numstab_core.engine.precision import LayerFormats, Precision
 from numstab_core.engine.quantised_layers import Calibration, Layer
+from numstab_core.exporters.onnx.layer_forms import stored_format
 from numstab_core.models.inputs.hold_out import hold_out
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.tensors.converting.format_patterns import KEEP
@@ -157,6 +158,9 @@ class GraphQuantizer(Quantizer):
 
     def time_of(self, precision: Precision) -> float:
         return self._exporter.time_of(self._trial_file(precision), self.data.held_out, self._scratch)
+
+    def format_name(self, formats: LayerFormats) -> str:
+        return stored_format(formats)
 
     def wide_nodes(self, precision: Precision) -> tuple[str, ...]:
         return unquantised_nodes(self._graph, precision)

@@ -13,7 +13,8 @@ from numstab_core.engine import name_guesses
 from numstab_core.engine.precision import Precision, WeightLayout
 from numstab_core.engine.quantised_layers import Layer, LayerKind
 
-_FEWEST_COLUMNS = 8  # of an embedding. A narrower table holds settings or positions, and a scale would double its size.
+FOLDED_ACTIVATIONS = ("Relu", "Clip")  # an integer kernel does their work, since its grid clips as they do
+_SHORTEST_SIDE = 8  # of an embedding. A smaller table, such as that of token types, would save nothing.
 _FOUND: WeakKeyDictionary[Graph, dict[str, "GraphLayer"]] = WeakKeyDictionary()  # finding them reads every weight
 
 
@@ -100,7 +101,7 @@ def _is_weight_of(node: Node, graph: Graph, constant: str) -> bool:
     if weight is None or not weight.size or not np.isfinite(weight).all():
         return False
     if node.op == "Gather":
-        return weight.ndim == 2 and weight.shape[1] >= _FEWEST_COLUMNS
+        return weight.ndim == 2 and min(weight.shape) >= _SHORTEST_SIDE
     return weight.ndim == 2 or node.op.startswith("Conv")
 
 
@@ -120,7 +121,7 @@ def unquantised_nodes(graph: Graph, precision: Precision) -> tuple[str, ...]:
 
 
 def activation_after(node: Node, graph: Graph) -> Node:
-    """The Relu or Clip that alone reads the node's result, or else the node. An integer kernel does both at once."""
+    """The Relu or Clip that alone reads the node's result, or else the node."""
     readers = graph.readers.get(node.outputs[0], [])
-    is_folded = len(readers) == 1 and readers[0].op in ("Relu", "Clip") and node.outputs[0] not in graph.returned
+    is_folded = len(readers) == 1 and readers[0].op in FOLDED_ACTIVATIONS and node.outputs[0] not in graph.returned
     return readers[0] if is_folded else node

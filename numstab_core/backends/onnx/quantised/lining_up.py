@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numstab_core.backends.onnx.graph import Graph, Node
+from numstab_core.backends.onnx.quantised.layers import FOLDED_ACTIVATIONS, activation_after
 
 _CODES = "_quantized"  # onnxruntime's ending for the name of a value that it has turned into integers
-_ACTIVATIONS = ("Relu", "Clip")  # a quantiser leaves them out, since its grid clips as they do
 
 
 class IntegerGrid(NamedTuple):
@@ -43,17 +43,22 @@ def quantised_pairs(original: Graph, quantised: Graph, same_names: Mapping[str, 
     names: dict[str, str] = {}
     for name, partner in same_names.items():
         readers = quantised.readers.get(name, [])
-        is_before_activation = len(readers) == 1 and readers[0].op in _ACTIVATIONS
+        is_before_activation = len(readers) == 1 and readers[0].op in FOLDED_ACTIVATIONS
         if not (is_before_activation and _dequantised(quantised, readers[0].outputs[0])):
             names |= dict.fromkeys(_dequantised(quantised, name) or [name], partner)
 
     grids = {}
-    unpaired = (original.floats & original.makers.keys()) - set(names.values())
-    for partner in unpaired:
-        scale, zero = (quantised.constants.get(f"{partner}_{part}") for part in ("scale", "zero_point"))
-        if partner + _CODES in quantised.makers and scale is not None and zero is not None and scale.size == 1:
-            names[partner + _CODES] = partner
-            grids[partner + _CODES] = IntegerGrid(scale, zero)
+    paired = set(names.values())
+    for name in original.floats & original.makers.keys():
+        scale, zero = (quantised.constants.get(f"{name}_{part}") for part in ("scale", "zero_point"))
+        if name + _CODES not in quantised.makers or scale is None or zero is None or scale.size != 1:
+            continue
+        activation = activation_after(original.makers[name], original)
+        is_folded = activation.op in FOLDED_ACTIVATIONS and activation.name not in quantised.nodes
+        partner = activation.outputs[0] if is_folded else name
+        if partner not in paired:
+            names[name + _CODES] = partner
+            grids[name + _CODES] = IntegerGrid(scale, zero)
     return QuantisedPairs(names, grids)
 
 

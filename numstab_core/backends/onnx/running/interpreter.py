@@ -217,7 +217,9 @@ class Interpreter:
             for index, name in enumerate(node.outputs):
                 format = self._plan.results.get(name)
                 if format and results[index] is not None:
-                    results[index] = round_to(results[index], format, in_place=not self._keeps_unrounded)
+                    results[index] = self._plan.rounded(
+                        name, results[index], format, in_place=not self._keeps_unrounded
+                    )
         return NodeStep(node, position, operands, results, unrounded)
 
     def _rounded_operands(self, node: Node, operands: list[Value], formats: Mapping[int, Format]) -> list[Value]:
@@ -226,8 +228,10 @@ class Interpreter:
             name = node.inputs[index]
             if name in self._machine.graph.weights and name not in self._plan.constants:
                 rounded[index] = self._machine.rounded_weight(name, format)
-            else:
+            elif name in self._plan.constants:
                 rounded[index] = round_to(operands[index], format)
+            else:
+                rounded[index] = self._plan.rounded(name, operands[index], format)
         return rounded
 
     def _control_flow(

@@ -283,6 +283,7 @@ def _quantised_model(record: records.KeptQuantisedModel) -> answers.QuantisedMod
         overall_bits=record.overall_bits,
         quantised_share=record.quantised_share,
         runtime=record.runtime,
+        made_up=record.made_up,
         time=record.time,
         fp32_nodes=record.fp32_nodes,
         checks=tuple(Check(check.name, check.status, check.text) for check in record.checks),

@@ -287,6 +287,7 @@ class KeptQuantisedModel(msgspec.Struct, frozen=True):
     overall_bits: float = 0.0
     quantised_share: float = 0.0
     runtime: str = "transformers"
+    made_up: bool = False
     time: float | None = None
     fp32_nodes: tuple[str, ...] = ()
 

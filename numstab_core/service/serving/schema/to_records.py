@@ -296,6 +296,7 @@ def _quantised_model(model: answers.QuantisedModel) -> records.KeptQuantisedMode
         overall_bits=result.overall_bits,
         quantised_share=result.quantised_share,
         runtime=result.runtime,
+        made_up=result.made_up,
         time=result.time,
         fp32_nodes=result.fp32_nodes,
         notes=result.notes,
