@@ -18,7 +18,7 @@ from numstab_core.cli.console import (
     working,
 )
 from numstab_core.cli.model_commands import DataOption, InputSizeOption, ModelArgument, OutputKindOption, TextOption
-from numstab_core.cli.tensor_commands import MapOption
+from numstab_core.cli.tensor_commands import MapOption, SchedulerOption
 from numstab_core.cli.threshold_options import (
     HeadroomOption,
     RiskyKlOption,
@@ -47,6 +47,7 @@ def diff(
     text: TextOption = None,
     input_size: InputSizeOption = None,
     output_kind: OutputKindOption = None,
+    scheduler: SchedulerOption = None,
     risky_kl: RiskyKlOption = Thresholds.risky_kl,
     unsafe_kl: UnsafeKlOption = Thresholds.unsafe_kl,
     risky_sqnr_db: RiskySqnrOption = Thresholds.risky_sqnr_db,
@@ -78,6 +79,7 @@ def diff(
             data=data or None,
             input_size=input_size,
             output_kind=output_kind,
+            scheduler=scheduler,
             progress=progress,
             **thresholds,
         )

@@ -22,6 +22,7 @@ from numstab_core.cli.console import (
     report,
     working,
 )
+from numstab_core.cli.tensor_commands import SchedulerOption
 from numstab_core.cli.threshold_options import (
     HeadroomOption,
     RiskyKlOption,
@@ -75,6 +76,7 @@ def trace(
     output_kind: OutputKindOption = None,
     backward: Annotated[bool, typer.Option("--backward", help="Trace the gradients too.")] = False,
     device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default, the worse of the two.")] = None,
+    scheduler: SchedulerOption = None,
     reference: Annotated[str, typer.Option(help="fp32 or fp64.")] = "fp32",
     risky_kl: RiskyKlOption = Thresholds.risky_kl,
     unsafe_kl: UnsafeKlOption = Thresholds.unsafe_kl,
@@ -106,6 +108,7 @@ def trace(
             image=image,
             input_size=input_size,
             device=device,
+            scheduler=scheduler,
             reference=reference,
             progress=progress,
             **thresholds,
@@ -180,6 +183,7 @@ def plan(
     input_size: InputSizeOption = None,
     output_kind: OutputKindOption = None,
     device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default, the worse of the two.")] = None,
+    scheduler: SchedulerOption = None,
     code: Annotated[Path | None, typer.Option(metavar="FILE.py", help="Write the fix's code.")] = None,
     risky_kl: RiskyKlOption = Thresholds.risky_kl,
     unsafe_kl: UnsafeKlOption = Thresholds.unsafe_kl,
@@ -218,6 +222,7 @@ def plan(
             image=image,
             input_size=input_size,
             device=device,
+            scheduler=scheduler,
             progress=progress,
             **thresholds,
         )

@@ -12,6 +12,7 @@ from numstab_core.analyses.defaults import ROUNDINGS, USUAL_FORMATS, USUAL_GGUF_
 from numstab_core.base.phrases import printable
 from numstab_core.cli.console import JsonOption, VerboseOption, working
 from numstab_core.cli.model_commands import ActivationsOption, DataOption, InputSizeOption, KeepOption, OutputKindOption
+from numstab_core.cli.tensor_commands import SchedulerOption
 from numstab_core.cli.threshold_options import (
     HeadroomOption,
     RiskyKlOption,
@@ -60,6 +61,7 @@ def quantize(
     data: DataOption = None,
     input_size: InputSizeOption = None,
     output_kind: OutputKindOption = None,
+    scheduler: SchedulerOption = None,
     risky_kl: RiskyKlOption = Thresholds.risky_kl,
     unsafe_kl: UnsafeKlOption = Thresholds.unsafe_kl,
     risky_sqnr_db: RiskySqnrOption = Thresholds.risky_sqnr_db,
@@ -87,7 +89,7 @@ def quantize(
         limits = Thresholds(**thresholds)
         inputs = replace(QUANTIZE_INPUTS, data=data or None, input_size=input_size)
         loaded, path = open_for_quantizing(
-            ModelSource.of(model), destination, inputs, OutputOptions(output_kind), progress, template
+            ModelSource.of(model), destination, inputs, OutputOptions(output_kind), progress, template, scheduler
         )
         result = quantize_loaded(loaded, settings, budget, limits, path, progress, announce=announce, template=template)
     if as_json:

@@ -1,11 +1,12 @@
 """Runs a reference and its candidates on the same batches, and scores each candidate against the reference."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from numstab_core.engine.batch_metrics import BatchMetrics, check_scorable, pool_batches
 from numstab_core.engine.executable import Cost, Executable, Execution, Generated, Generating, Raised
+from numstab_core.engine.precision import Precision
 from numstab_core.engine.reach import WeightUse
 from numstab_core.engine.scorer import Scorer, Scoring, score_execution
 from numstab_core.results.outcome import Outcome, SampleCount
@@ -32,6 +33,20 @@ class BatchResult:
     peaks: dict[Site, float]
     cost: Cost | None
     missing_outputs: Collection[str] = ()
+
+
+class ScoredBatch(NamedTuple):
+    """One candidate's run of one batch, as it is merged into its Evaluation."""
+
+    result: BatchResult
+    weight_use: WeightUse | None
+
+
+class Workers(Protocol):
+    """Other processes that have opened the same reference and candidates."""
+
+    def scored_batches(self, candidates: Sequence[Precision], batches: Sequence[Any]) -> Iterator[list[ScoredBatch]]:
+        """What the function of this name gives there, for the candidates that have these precisions."""
 
 
 @dataclass(frozen=True)
@@ -114,27 +129,26 @@ def evaluate(
     align: Align | None = None,
     generate: bool = True,
     reference_run: Iterable[Execution] | None = None,
+    workers: Workers | None = None,
 ) -> list[Evaluation]:
     """Score each candidate against the reference. Every verdict on a running model starts here.
 
     The reference runs once for all candidates, and no output outlives its batch. `after_batch` sees the evaluations
     as they grow. `align` is for a candidate that is another model, with outputs of its own. A search, which only
     wants a figure, can save time by turning `generate` off. `reference_run` stands in for running the reference.
+    With `workers`, the batches run there, and only the text or pictures are generated here.
     """
     evaluations = [Evaluation(reference, candidate, task, batches, align) for candidate in candidates]
-    candidate_runs = [candidate.run(batches) for candidate in candidates]
-    for batch, expected in zip(batches, reference_run or reference.run(batches), strict=True):
-        scorer = task.scorer(expected.outputs, [batch])
-        for evaluation, executions in zip(evaluations, candidate_runs, strict=True):
-            execution = next(executions)
-            evaluation.results.append(_score_batch(evaluation, batch, expected, scorer, execution))
-            if execution.weight_use:
-                evaluation.weight_use = execution.weight_use.together_with(
-                    evaluation.weight_use or execution.weight_use
-                )
-            del execution  # its outputs can be gigabytes
+    if workers:
+        scored = workers.scored_batches([candidate.precision for candidate in candidates], batches)
+    else:
+        scored = scored_batches(reference_run or reference.run(batches), candidates, task, batches, align)
+    for by_candidate in scored:
+        for evaluation, (result, weight_use) in zip(evaluations, by_candidate, strict=True):
+            evaluation.results.append(result)
+            if weight_use:
+                evaluation.weight_use = weight_use.together_with(evaluation.weight_use or weight_use)
         after_batch(evaluations)
-    del candidate_runs  # each holds a copy of the model
     for evaluation in evaluations:
         check_scorable(sum((metrics.extent for metrics in evaluation.batch_metrics), SampleCount()))
     if generate:
@@ -160,16 +174,31 @@ def measure(reference: Executable, candidate: Executable, task: Scoring, batches
     return evaluation.outcome()
 
 
+def scored_batches(
+    reference_run: Iterable[Execution],
+    candidates: Sequence[Executable],
+    task: Scoring,
+    batches: Sequence[Any],
+    align: Align | None,
+) -> Iterator[list[ScoredBatch]]:
+    """Run the candidates on each batch in turn, and score them against the reference's run of it."""
+    candidate_runs = [candidate.run(batches) for candidate in candidates]
+    for batch, expected in zip(batches, reference_run, strict=True):
+        scorer = task.scorer(expected.outputs, [batch])
+        yield [_score_batch(task, align, batch, expected, scorer, next(run)) for run in candidate_runs]
+
+
 def _score_batch(
-    evaluation: Evaluation, batch: Any, expected: Execution, scorer: Scorer, execution: Execution
-) -> BatchResult:
+    task: Scoring, align: Align | None, batch: Any, expected: Execution, scorer: Scorer, execution: Execution
+) -> ScoredBatch:
     missing: Collection[str] = ()
-    if evaluation.align and not execution.raised:
-        reference_output, candidate_output, missing = evaluation.align(expected.outputs[0], execution.outputs[0])
-        scorer = evaluation.task.scorer([reference_output], [batch])
+    if align and not execution.raised:
+        reference_output, candidate_output, missing = align(expected.outputs[0], execution.outputs[0])
+        scorer = task.scorer([reference_output], [batch])
         execution = replace(execution, outputs=[candidate_output])
     (metrics,) = score_execution(scorer, execution)
-    return BatchResult(metrics, execution.raised, execution.peaks, execution.cost, missing)
+    result = BatchResult(metrics, execution.raised, execution.peaks, execution.cost, missing)
+    return ScoredBatch(result, execution.weight_use)
 
 
 def _add_generations(

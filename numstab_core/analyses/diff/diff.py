@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from numstab_core.analyses.diff.diff_options import DiffOptions, check_diff_options
@@ -27,6 +28,7 @@ from numstab_core.engine.judge import judge
 from numstab_core.engine.judgement import Judgement
 from numstab_core.models.inputs.prompt import DataPath, InputOptions
 from numstab_core.models.sources.candidate_models import open_candidate
+from numstab_core.models.sources.cluster_workers import Sides, workers_for
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.models.sources.model_source import ModelSource
 from numstab_core.models.sources.open_model import open_model
@@ -53,6 +55,7 @@ def diff(
     data: DataPath | Sequence[DataPath] | None = None,
     input_size: int | None = None,
     output_kind: str | None = None,
+    scheduler: str | None = None,
     progress: Progress = silent,
     **thresholds: float,
 ) -> Run | Ranking:
@@ -62,7 +65,7 @@ def diff(
     in its own types, or in `format`. `map` replaces parts of either side's module names. Without a candidate, `itself`
     runs the reference with another "attention" kernel, "batched" with padding, or "cached". A candidate from files
     runs with its own tokenizer, chat template, processor and pooling.
-    Either side may be an .onnx file. `thresholds` are those that `trace` takes.
+    Either side may be an .onnx file. `scheduler` and `thresholds` are as for `trace`.
 
     A GGUF file runs by its own settings: in torch, or with the `runtime` "llama.cpp" in the real thing. A list of
     candidates gives a Ranking, and the reference runs once for all of them.
@@ -74,13 +77,16 @@ def diff(
     renames = parse_map(map)
     limits = with_changes(Thresholds(), thresholds)
     input_options = InputOptions(inputs, data=data, input_size=input_size)
-    model = open_model(ModelSource.of(reference), input_options, OutputOptions(output_kind), DIFF_RUN_OPTIONS, progress)
-    options = DiffOptions(candidate_format, renames, limits, runtime)
-    if candidate is None:
-        return diff_pair(pair_up(model, None, itself, candidate_format), renames, limits, progress)
-    if isinstance(candidate, list | tuple):
-        return diff_several(model, [ModelSource.of(each) for each in candidate], options, progress)
-    return diff_one(model, options, ModelSource.of(candidate), progress)
+    is_ranking = isinstance(candidate, list | tuple)
+    sources = [ModelSource.of(each) for each in (candidate if is_ranking else [candidate]) if each is not None]
+    for source in sources if scheduler else ():
+        source.check_workers_can_open()
+    run_options = replace(DIFF_RUN_OPTIONS, scheduler=scheduler)
+    model = open_model(ModelSource.of(reference), input_options, OutputOptions(output_kind), run_options, progress)
+    options = DiffOptions(candidate_format, renames, limits, runtime, itself)
+    if is_ranking:
+        return diff_several(model, sources, options, progress)
+    return diff_one(model, options, next(iter(sources), None), progress)
 
 
 def diff_several(
@@ -91,25 +97,35 @@ def diff_several(
         raise NumstabError("The list of candidates is empty.")
 
     def diff_candidate(source: ModelSource, reference_run: RememberedRun, stage: Progress) -> Run:
-        pair = pair_up(model, open_candidate(source, model, stage, options.runtime), None, options.format)
+        pair = _open_pair(model, source, options, stage)
         has_same_inputs = pair.model.batches is model.batches  # a GGUF file gets no pictures
-        return diff_pair(pair, options.renames, options.thresholds, stage, reference_run if has_same_inputs else None)
+        return _diff_pair(pair, source, options, stage, reference_run if has_same_inputs else None)
 
     return rank(model, candidates, diff_candidate, progress)
 
 
-def diff_one(model: LoadedModel, options: DiffOptions, source: ModelSource, progress: Progress) -> Run:
-    """Open the only candidate, and judge it against the model."""
-    candidate = open_candidate(source, model, progress, options.runtime)
-    if options.runtime and not candidate.gguf:
-        raise NumstabError(f"{options.runtime} runs GGUF files, and {candidate.label} is not one.")
-    return diff_pair(pair_up(model, candidate, None, options.format), options.renames, options.thresholds, progress)
+def diff_one(model: LoadedModel, options: DiffOptions, source: ModelSource | None, progress: Progress) -> Run:
+    """Open the only candidate, and judge it against the model. Without one, the model is run in another way."""
+    pair = _open_pair(model, source, options, progress)
+    if options.runtime and not pair.candidate.gguf:
+        raise NumstabError(f"{options.runtime} runs GGUF files, and {pair.candidate.label} is not one.")
+    return _diff_pair(pair, source, options, progress)
 
 
-def diff_pair(
+def _open_pair(model: LoadedModel, source: ModelSource | None, options: DiffOptions, progress: Progress) -> ModelPair:
+    candidate = open_candidate(source, model, progress, options.runtime) if source else None
+    return pair_up(model, candidate, options.itself, options.format)
+
+
+def _sides_on_a_worker(source: ModelSource | None, options: DiffOptions, model: LoadedModel) -> Sides:
+    pair = _open_pair(model, source, options, silent)
+    return Sides(pair.model, lambda precision: pair.running_candidate(), pair.own_files.align)
+
+
+def _diff_pair(
     pair: ModelPair,
-    renames: Mapping[str, str],
-    thresholds: Thresholds,
+    source: ModelSource | None,
+    options: DiffOptions,
     progress: Progress,
     reference_run: RememberedRun | None = None,
 ) -> Run:
@@ -121,21 +137,22 @@ def diff_pair(
         progress(0.4 * done / total, f"Running both on input {done:,} of {total:,}")
 
     with isolated(CPU), _without_library_warnings(pair):
-        candidates = [pair.running_candidate()]
-        (evaluation,) = evaluate(
-            pair.reference,
-            candidates,
-            model.task,
-            model.batches,
-            after_batch=report,
-            align=pair.own_files.align,
-            reference_run=reference_run,
-        )
+        with workers_for(model, partial(_sides_on_a_worker, source, options)) as workers:
+            (evaluation,) = evaluate(
+                pair.reference,
+                [pair.running_candidate()],
+                model.task,
+                model.batches,
+                after_batch=report,
+                align=pair.own_files.align,
+                reference_run=reference_run,
+                workers=workers,
+            )
         stage = stage_progress(progress, 0.4, 0.6, "Checking the range of the candidate's values")
         unread = (*model.unread, *pair.candidate.unread, *pair.own_files.comparison.unread)
-        judgement = judge(evaluation, thresholds, unread=unread, progress=stage)
+        judgement = judge(evaluation, options.thresholds, unread=unread, progress=stage)
         judgement = judgement.without_trace()
-        explanation = _explain(model, pair, judgement, renames, progress)
+        explanation = _explain(model, pair, judgement, options.renames, progress)
         if pair.mode is run_cached and pair.format in MODEL_FORMATS and judgement.output.outcome.scored:
             progress(0.9, f"Comparing decoding with one pass, both in {pair.format}")
             explanation = replace(explanation, sampler_gap=sampler_gap(pair))

@@ -24,6 +24,7 @@ class DiffOptions:
     renames: Mapping[str, str]
     thresholds: Thresholds
     runtime: str | None = None
+    itself: str | None = None  # one of SELF_COMPARISONS, in place of a candidate
 
 
 def _canonical_name(format: str) -> str:

@@ -1,6 +1,7 @@
 """The plan: the cheapest fix that lets a model run in fp16 or bf16, verified by running its code. See docs/fixes.md."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -25,12 +26,12 @@ from numstab_core.engine.precision import Precision, expand_recipe
 from numstab_core.engine.tracing.worst_batches import worst_batches
 from numstab_core.models.inputs.hold_out import Split, hold_out
 from numstab_core.models.inputs.prompt import DataPath, InputOptions
+from numstab_core.models.sources.cluster_workers import workers_in_fewer_bits
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.models.sources.model_source import ModelSource
 from numstab_core.models.sources.open_model import open_model
 from numstab_core.models.tasks.registry import OutputOptions
 from numstab_core.models.tasks.scoring import CustomMetric
-from numstab_core.models.tasks.task import Task
 from numstab_core.results.checks import CheckName, CheckStatus, held_against
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.sites import Site
@@ -55,6 +56,7 @@ def plan(
     output_kind: str | None = None,
     metric: CustomMetric | None = None,
     device: str | None = None,
+    scheduler: str | None = None,
     progress: Progress = silent,
     **thresholds: float,
 ) -> Plan:
@@ -73,7 +75,7 @@ def plan(
     """
     format = expand_recipe(Recipe.CAST, format).format
     budget = BudgetOptions(max_kl, min_sqnr_db, thresholds)
-    run_options = plan_run_options(device)
+    run_options = replace(plan_run_options(device), scheduler=scheduler)
     input_options = InputOptions(inputs, target, image, apart=True, data=data, input_size=input_size)
     loaded = open_model(ModelSource.of(model), input_options, OutputOptions(output_kind, metric), run_options, progress)
     return plan_for(loaded, format, budget, run_options, progress)
@@ -101,12 +103,14 @@ def plan_for(
 ) -> Plan:
     """Search for a fix and verify it. If it fails where the search had not looked, search once more, and look there."""
     model.check_whole()
-    with isolated(run_options.device):
+    with isolated(run_options.device), ExitStack() as stack:
         reference = model.executable.prepared(run_options, model.batches, progress)
         search = _search_for(reference, format, stage_progress(progress, 0.1, 0.8))
         model, lacking = search.with_enough_inputs(model)
         forecast = forecast_peaks(reference, format, model.task, model.batches)
-        attempt_on = partial(_attempt, search, reference, model.task, budget_options, forecast, progress)
+        workers = stack.enter_context(workers_in_fewer_bits(model, reference, run_options))
+        verifier_for = partial(Verifier, reference, model.task, workers)
+        attempt_on = partial(_attempt, search, verifier_for, budget_options, forecast, progress)
         attempt = attempt_on(hold_out(model.batches, every=2, origin_of=model.task.origin_of), None)
         near_miss = _near_miss(attempt, format)
         if near_miss:
@@ -145,8 +149,7 @@ def _unproven(fix: Fix, lacking: Skipped) -> Fix:
 
 def _attempt(
     search: FixSearch,
-    reference: BackendModel,
-    task: Task,
+    verifier_for: Callable[[Split], Verifier],
     budget_options: BudgetOptions,
     forecast: dict[Site, float],
     progress: Progress,
@@ -154,7 +157,7 @@ def _attempt(
     near_miss: Precision | None,
 ) -> _Attempt:
     """Have the search propose fixes, round by round, until one is verified."""
-    verifier = Verifier(reference, task, split)
+    verifier = verifier_for(split)
     known = [search.plain_cast, *([near_miss] if near_miss else [])]
     evaluations = verifier.evaluations_of(known, stage_progress(progress, 0, 0.1, "Trying a plain cast"))
     plain_cast, *missed = (evaluation.part(verifier.searched) for evaluation in evaluations)

@@ -11,7 +11,7 @@ from numstab_core.backends.backend import BackendModel
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, stage_progress
 from numstab_core.engine.batch_metrics import pool_batches
-from numstab_core.engine.evaluate import Evaluation, evaluate
+from numstab_core.engine.evaluate import Evaluation, Workers, evaluate
 from numstab_core.engine.judge import BaselineCache, judge
 from numstab_core.engine.judgement import Judgement
 from numstab_core.engine.precision import Precision
@@ -46,11 +46,12 @@ class VerifiedFix:
 class Verifier:
     """Runs fixes by their own code on the searched batches, and then on those that were held out."""
 
-    def __init__(self, reference: BackendModel, task: Task, split: Split) -> None:
+    def __init__(self, reference: BackendModel, task: Task, workers: Workers | None, split: Split) -> None:
         self.searched = slice(len(split.seen))
         self._held_out = slice(len(split.seen), None)
         self._reference = reference
         self._task = task
+        self._workers = workers
         self._batches = [*split.seen, *split.held_out]
         self._evaluations: list[Evaluation] = []
         self._baselines = BaselineCache()
@@ -61,6 +62,7 @@ class Verifier:
         for _ in wide.run(self._batches[:1]):
             pass
         self._reference = wide
+        self._workers = None  # they have it in fp32
         self._evaluations = []
 
     def evaluations_of(self, precisions: Sequence[Precision], progress: Progress) -> list[Evaluation]:
@@ -77,7 +79,7 @@ class Verifier:
         if new:
             candidates = [self._reference.under(precision) for precision in new]
             self._evaluations += evaluate(
-                self._reference, candidates, self._task, self._batches, after_batch=after_batch
+                self._reference, candidates, self._task, self._batches, after_batch=after_batch, workers=self._workers
             )
         return [self._evaluations[[*known, *new].index(precision)] for precision in precisions]
 

@@ -2,8 +2,7 @@
 
 import shutil
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,13 +15,12 @@ from numstab_core.analyses.quantize.containers.container import Container
 from numstab_core.analyses.quantize.layer_scoring import harms_of, round_with_feedback
 from numstab_core.analyses.quantize.own_text import own_text
 from numstab_core.analyses.quantize.quantize_options import FileKind, QuantizeSettings
-from numstab_core.analyses.quantize.quantizer import Quantizer
+from numstab_core.analyses.quantize.quantizer import Job, Quantizer
 from numstab_core.analyses.quantize.scores import LayerGroup
 from numstab_core.backends.torch.calibration import fused_ranges
 from numstab_core.backends.torch.interception.sampling import LayerSamples, ProductKeeper, sampled_bytes
 from numstab_core.backends.torch.memory import give_back_memory
 from numstab_core.backends.torch.precision.hugging_face import is_pretrained
-from numstab_core.backends.torch.side_by_side import side_by_side
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
@@ -32,6 +30,7 @@ from numstab_core.engine.quantised_layers import Calibration, Layer
 from numstab_core.engine.schemes import is_calibrated
 from numstab_core.exporters.libraries import check_libraries
 from numstab_core.models.inputs.prompt import DataPath
+from numstab_core.models.sources.cluster_workers import ClusterWorkers
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.tensors.converting.format_patterns import KEEP
 
@@ -42,7 +41,12 @@ class ModuleQuantizer(Quantizer):
     """Writes a folder or a GGUF file. `template` is a GGUF file of the same model."""
 
     def __init__(
-        self, model: LoadedModel, settings: QuantizeSettings, scratch: Path, template: DataPath | None = None
+        self,
+        model: LoadedModel,
+        settings: QuantizeSettings,
+        scratch: Path,
+        workers: ClusterWorkers | None,
+        template: DataPath | None = None,
     ) -> None:
         if not is_pretrained(model.module):
             raise NumstabError(
@@ -52,7 +56,7 @@ class ModuleQuantizer(Quantizer):
         model.check_whole()
         container = _container_for(model, settings, template)
         layers = [layer for group in container.groups.values() for layer in group]
-        super().__init__(model, settings, container, scratch, _most_tokens(layers, scratch))
+        super().__init__(model, settings, container, scratch, _most_tokens(layers, scratch), workers)
         self._torch_model = model.torch_model
         self._samples = LayerSamples(scratch, layers, container.ties)
 
@@ -97,18 +101,14 @@ class ModuleQuantizer(Quantizer):
             for layer, group in group_of.items()
         }
 
-        def score(layer: Layer) -> dict[str, float]:
-            return harms_of(layer, self._weight(layer), self._samples, choices[layer], self.settings.rounding == "gptq")
-
+        with_feedback = self.settings.rounding == "gptq"
+        jobs = [partial(_score, layer, self._samples.only(layer), choices[layer], with_feedback) for layer in choices]
         harms = {name: Counter[str]() for name in group_names}
-        with closing(side_by_side(score, list(choices))) as results:
+        with self._results_of(jobs) as results:
             for index, layer in enumerate(choices):
                 progress(index / len(choices), f"Scoring {layer.name}")
                 harms[group_of[layer]].update(next(results))
         return {name: replace(self.sizes.groups[name], harms=dict(harms[name])) for name in group_names}
-
-    def _weight(self, layer: Layer) -> Tensor:
-        return self._torch_model.wide_module.get_parameter(layer.weight)
 
     @cached_property
     def _calibration(self) -> Calibration:
@@ -119,9 +119,23 @@ class ModuleQuantizer(Quantizer):
         formats = (scheme.weights for scheme in schemes)
         return Calibration(weights=fused_ranges(self._torch_model.wide_module, self.layers, formats))
 
-    def _round_with_feedback(self, layer: Layer, formats: LayerFormats) -> LayerFormats:
-        round_with_feedback(layer, self._weight(layer), self._samples, formats)
-        return formats
+    def _rounding_job(self, layer: Layer, formats: LayerFormats) -> Job[LayerFormats]:
+        return partial(_round, layer, self._samples.only(layer), formats)
+
+
+def _weight(model: LoadedModel, layer: Layer) -> Tensor:
+    return model.torch_model.wide_module.get_parameter(layer.weight)
+
+
+def _score(
+    layer: Layer, samples: LayerSamples, choices: Mapping[str, LayerFormats], with_feedback: bool, model: LoadedModel
+) -> dict[str, float]:
+    return harms_of(layer, _weight(model, layer), samples, choices, with_feedback)
+
+
+def _round(layer: Layer, samples: LayerSamples, formats: LayerFormats, model: LoadedModel) -> LayerFormats:
+    round_with_feedback(layer, _weight(model, layer), samples, formats)
+    return formats
 
 
 def _most_tokens(layers: Sequence[Layer], scratch: Path) -> int:

@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ from numstab_core.files.writers import destination as output
 from numstab_core.files.writers.carrying import Notes
 from numstab_core.files.writers.notes import note_sentences
 from numstab_core.models.inputs.prompt import DataPath, InputOptions
+from numstab_core.models.sources.cluster_workers import Sides, workers_for
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.models.sources.model_source import ModelSource
 from numstab_core.models.sources.open_model import open_model
@@ -70,6 +72,7 @@ def quantize(
     data: DataPath | Sequence[DataPath] | None = None,
     input_size: int | None = None,
     output_kind: str | None = None,
+    scheduler: str | None = None,
     progress: Progress = silent,
     **thresholds: float,
 ) -> Quantisation:
@@ -81,7 +84,7 @@ def quantize(
 
     A GGUF's `size` may be a name such as "Q4_K_M". For a kind of model that numstab cannot lay out itself, `template`
     is any GGUF of the same model. An .onnx file is made from another, and `max_time` limits its time, as a share of
-    the original's.
+    the original's. With a Dask `scheduler`, its workers score and round the layers.
 
         result = quantize("my-model", "my-model-4bit", "int4:group64,int8:channel", bits=5, data="prompts.txt")
         print(result.held_out.kl, result.met)
@@ -95,7 +98,7 @@ def quantize(
     limits = with_changes(Thresholds(), thresholds)
     input_options = replace(QUANTIZE_INPUTS, text=inputs, data=data, input_size=input_size)
     loaded, path = open_for_quantizing(
-        ModelSource.of(model), destination, input_options, OutputOptions(output_kind), progress, template
+        ModelSource.of(model), destination, input_options, OutputOptions(output_kind), progress, template, scheduler
     )
     return quantize_loaded(loaded, settings, budget, limits, path, progress, template=template)
 
@@ -107,6 +110,7 @@ def open_for_quantizing(
     outputs: OutputOptions,
     progress: Progress,
     template: DataPath | None = None,
+    scheduler: str | None = None,
 ) -> tuple[LoadedModel, Path]:
     """Check that the model can be written at the destination, and only then load it."""
     path = output.absolute_destination(destination)
@@ -121,7 +125,7 @@ def open_for_quantizing(
         raise NumstabError("A template is for writing GGUF. End the destination's name in .gguf.")
     elif not is_graph(path):
         check_libraries(for_gguf=False)
-    return open_model(source, inputs, outputs, QUANTIZE_RUN_OPTIONS, progress), path
+    return open_model(source, inputs, outputs, replace(QUANTIZE_RUN_OPTIONS, scheduler=scheduler), progress), path
 
 
 def score_layers(model: LoadedModel, settings: QuantizeSettings, scratch: Path, progress: Progress) -> LayerScores:
@@ -192,13 +196,23 @@ def _quantizer_for(
 ) -> Iterator[Quantizer]:
     if settings.file_kind is FileKind.GGUF:
         model = text_only(model, GGUF_HAS_NO_VISION)
-    with isolated(CPU), output.scratch_folder_in(scratch_parent) as scratch:
+    with (
+        isolated(CPU),
+        output.scratch_folder_in(scratch_parent) as scratch,
+        workers_for(model, partial(_sides_on_a_worker, scratch)) as workers,
+    ):
         if settings.file_kind is FileKind.ONNX:
             from numstab_core.analyses.quantize.onnx.graph_quantizer import GraphQuantizer  # it needs the onnx extra
 
-            yield GraphQuantizer(model, settings, scratch)
+            yield GraphQuantizer(model, settings, scratch, workers)
         else:
-            yield ModuleQuantizer(model, settings, scratch, template)
+            yield ModuleQuantizer(model, settings, scratch, workers, template)
+
+
+def _sides_on_a_worker(scratch: Path, model: LoadedModel) -> Sides:
+    if not scratch.is_dir():
+        raise NumstabError(f"It cannot see {scratch.parent}, where the layers' samples are kept.")
+    return Sides(model, model.executable.under)
 
 
 def _write_and_evaluate(

@@ -1,10 +1,12 @@
 """One model on its way to being quantised: its layers, their scores, and any mix of them rounded and measured."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from numstab_core.analyses.quantize.calibration_data import calibration_data
 from numstab_core.analyses.quantize.containers.container import Container
@@ -20,10 +22,13 @@ from numstab_core.engine.evaluate import evaluate, measure
 from numstab_core.engine.executable import Executable
 from numstab_core.engine.precision import IN_FP32, LayerFormats, Precision
 from numstab_core.engine.quantised_layers import Calibration, Layer, with_tied_names
+from numstab_core.models.sources.cluster_workers import ClusterWorkers, Sides
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.results.outcome import Outcome
 from numstab_core.tensors.converting.format_patterns import KEEP
 
+Result = TypeVar("Result")
+Job = Callable[[LoadedModel], Result]  # work on one layer, which can be sent to a worker
 _Choice = tuple[Layer, str]  # a layer, and the name of one of the formats that it may get
 
 
@@ -34,7 +39,13 @@ class Quantizer(ABC):
     """
 
     def __init__(
-        self, model: LoadedModel, settings: QuantizeSettings, container: Container, scratch: Path, most_tokens: int
+        self,
+        model: LoadedModel,
+        settings: QuantizeSettings,
+        container: Container,
+        scratch: Path,
+        most_tokens: int,
+        workers: ClusterWorkers | None,
     ) -> None:
         self.model = model
         self.settings = settings
@@ -47,6 +58,7 @@ class Quantizer(ABC):
         self.held_out_run = RememberedRun(self.reference, self.data.held_out)
         self.notes = [*self.sizes.notes, str(self.data), *model.notes]
         self._scratch = scratch
+        self._workers = workers
         self._rounded: dict[_Choice, LayerFormats] = {}
 
     @abstractmethod
@@ -67,8 +79,14 @@ class Quantizer(ABC):
         """The ranges for scales that are fixed beforehand."""
 
     @abstractmethod
-    def _round_with_feedback(self, layer: Layer, formats: LayerFormats) -> LayerFormats:
-        """Round a layer into the place that `formats` names. Returns the formats that it then runs in."""
+    def _rounding_job(self, layer: Layer, formats: LayerFormats) -> Job[LayerFormats]:
+        """The job that rounds a layer into the place that `formats` names, and gives the formats it then runs in."""
+
+    def _results_of(self, jobs: Sequence[Job[Result]]) -> AbstractContextManager[Iterator[Result]]:
+        """Each job's result in order, from the cluster's workers or else from this machine's cores."""
+        if self._workers:
+            return closing(self._workers.results_of(partial(_on_the_model, job) for job in jobs))
+        return closing(side_by_side(lambda job: job(self.model), jobs))
 
     def scores(self, progress: Progress) -> LayerScores:
         """Each group's size and estimated harm in each format."""
@@ -125,12 +143,10 @@ class Quantizer(ABC):
             for number, (choice, formats) in enumerate(nearest.items(), len(self._rounded))
         }
 
-        def round_layer(choice: _Choice) -> LayerFormats:
-            layer, _ = choice
-            return self._round_with_feedback(layer, stored[choice])
-
         rounded = {}
-        with closing(side_by_side(round_layer, list(stored))) as results:
+        with self._results_of(
+            [self._rounding_job(layer, formats) for (layer, _), formats in stored.items()]
+        ) as results:
             for index, (layer, format) in enumerate(stored):
                 progress(index / len(stored), f"Rounding {layer.name}")
                 rounded[layer, format] = next(results)
@@ -162,3 +178,7 @@ class Quantizer(ABC):
     def wide_nodes(self, precision: Precision) -> tuple[str, ...]:
         """Of a graph, the nodes that could be quantised and are not."""
         return ()
+
+
+def _on_the_model(job: Job[Result], sides: Sides) -> Result:
+    return job(sides.model)

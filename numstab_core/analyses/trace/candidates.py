@@ -14,6 +14,7 @@ from numstab_core.engine.evaluate import Evaluation, evaluate, evaluate_while_tr
 from numstab_core.engine.judge import BaselineCache, judge, verdict_so_far
 from numstab_core.engine.precision import Precision, expand_recipe
 from numstab_core.engine.tracing.worst_batches import fit_in_one_trace
+from numstab_core.models.sources.cluster_workers import workers_in_fewer_bits
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.numerics.formats import MODEL_FORMATS
 from numstab_core.results.run import Run
@@ -60,7 +61,10 @@ def trace_each(
             evaluations = evaluate_while_tracing(reference, executables, model.task, model.batches)
         else:
             interim = _InterimVerdicts([candidate.name for candidate in candidates], thresholds, progress)
-            evaluations = evaluate(reference, executables, model.task, model.batches, after_batch=interim.report)
+            with workers_in_fewer_bits(model, reference, run_options) as workers:
+                evaluations = evaluate(
+                    reference, executables, model.task, model.batches, after_batch=interim.report, workers=workers
+                )
             progress = stage_progress(progress, _EVALUATION_SHARE, 1, interim.text)
 
         baselines = BaselineCache()

@@ -39,6 +39,7 @@ def trace(
     output_kind: str | None = None,
     metric: CustomMetric | None = None,
     device: str | None = None,
+    scheduler: str | None = None,
     reference: str = "fp32",
     progress: Progress = silent,
     **thresholds: float,
@@ -62,6 +63,7 @@ def trace(
     with ! in front, of ones that do not.
 
     `device` is "cpu", "cuda" or "cuda:N". Without it the verdict is for either: where they differ, the worse decides.
+    With the address of a Dask `scheduler`, its workers run the batches of a model that is not in memory.
 
     `output_kind` says that the output is "logits", "values", "embeddings" or "scores". `metric` takes the reference's
     and the candidate's output for a batch, and gives a number that counts in the verdict.
@@ -80,7 +82,11 @@ def trace(
     if reference_format is None:
         raise NumstabError(f"reference must be fp32 or fp64, not {reference!r}.")
     run_options = RunOptions(
-        parse_device(device), reference_format, whole_copies=2 if backward else 0, cpu_only=names_a_cpu(device)
+        parse_device(device),
+        reference_format,
+        whole_copies=2 if backward else 0,
+        cpu_only=names_a_cpu(device),
+        scheduler=scheduler,
     )
     input_options = InputOptions(inputs, target, image, with_loss=backward, data=data, input_size=input_size)
     loaded = open_model(ModelSource.of(model), input_options, OutputOptions(output_kind, metric), run_options, progress)

@@ -54,6 +54,7 @@ class RunOptions:
     traces: int = 1
     whole_copies: int = 0  # of the model with all its activations, for gradients of its weights
     cpu_only: bool = False  # the verdict is for a CPU alone. If not, a run on a CPU stands for a GPU too.
+    scheduler: str | None = None  # the address of a Dask cluster that is to run the batches
 
 
 @dataclass(frozen=True)

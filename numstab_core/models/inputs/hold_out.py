@@ -35,10 +35,10 @@ def hold_out(batches: Sequence[Batch], every: int, origin_of: Callable[[Batch], 
 
 def distinct(batches: Sequence[Batch]) -> list[Batch]:
     """The batches, with one of any that are the same."""
-    return list({_fingerprint(batch): batch for batch in batches}.values())
+    return list({fingerprint(batch): batch for batch in batches}.values())
 
 
-def _fingerprint(batch: Batch) -> bytes:
+def fingerprint(batch: Batch) -> bytes:
     """A digest of the batch's values. An object that is neither a tensor nor an array counts by how it prints."""
     digest = hashlib.sha256()
     for value in tree_leaves((batch.args, batch.kwargs)):

@@ -1,9 +1,9 @@
 """A model with its inputs and its task, as an analysis gets it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import nn
@@ -34,6 +34,13 @@ class StoredModel:
     missing: frozenset[str] = frozenset()  # weights that the files lack
 
 
+class OnCluster(NamedTuple):
+    """The cluster that is to run a model, and how each of its workers opens that."""
+
+    scheduler: str
+    reopen: Callable[[], "LoadedModel"]
+
+
 @dataclass(frozen=True)
 class LoadedModel:
     """What `open_model` returns, and what every analysis of a running model starts from."""
@@ -47,6 +54,7 @@ class LoadedModel:
     batch_labels: tuple[str, ...] = ()  # if the batches were made from text or files
     has_made_up_inputs: bool = False
     origin: StoredModel | None = None
+    cluster: OnCluster | None = None
     # How the batches were made, so that a diff can make them again with its candidate's files:
     input_options: InputOptions | None = None
     input_style: TextStyle = field(default_factory=TextStyle)

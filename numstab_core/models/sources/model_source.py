@@ -39,3 +39,10 @@ class ModelSource:
     def place_label(self) -> str:
         """The label of a model that is in `places`."""
         return self.label or place_label(self.places[0])
+
+    def check_workers_can_open(self) -> None:
+        if self.is_in_memory:
+            raise NumstabError(
+                "A cluster's workers open a model themselves, and this one is in memory. Save it and give its folder, "
+                "or give file.py:function."
+            )

@@ -1,6 +1,7 @@
 """The one way to open a model: a module, a function, `file.py:function`, a Hugging Face model, or a graph's file."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from numstab_core.backends.torch.diffusion.loading_rules import is_from_diffusers
@@ -8,7 +9,7 @@ from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.base.errors import NumstabError
-from numstab_core.base.progress import Progress
+from numstab_core.base.progress import Progress, silent
 from numstab_core.files.sources.exported_files import export_in
 from numstab_core.files.sources.onnx_files import graph_in
 from numstab_core.models.inputs.array_inputs import array_inputs
@@ -19,7 +20,7 @@ from numstab_core.models.inputs.saved_step import SavedStep, is_saved_step, read
 from numstab_core.models.sources import exported_models
 from numstab_core.models.sources.diffusion.recognising import is_for_diffusers
 from numstab_core.models.sources.functions import check_holds_its_tensors
-from numstab_core.models.sources.loaded_model import LoadedModel, batches_of, from_module
+from numstab_core.models.sources.loaded_model import LoadedModel, OnCluster, batches_of, from_module
 from numstab_core.models.sources.model_source import ModelSource
 from numstab_core.models.sources.other_frameworks import check_is_no_other_frameworks_file
 from numstab_core.models.sources.scripts import from_script
@@ -34,6 +35,11 @@ def open_model(
 
     `run_options` says what the analysis will ask of it, so that weights are only fetched if that work will fit.
     """
+    cluster = None
+    if run_options.scheduler:
+        source.check_workers_can_open()
+        reopen = partial(open_model, source, inputs, outputs, replace(run_options, scheduler=None), silent)
+        cluster = OnCluster(run_options.scheduler, reopen)
     with isolated(run_options.device):
         data: list[Any] = inputs.data if isinstance(inputs.data, list) else [inputs.data]
         if len(data) == 1 and is_saved_step(data[0]):
@@ -45,7 +51,7 @@ def open_model(
             model = _load(source, inputs, run_options, progress)
             model = replace(model, input_options=inputs, input_style=model.task.style)
         check_holds_its_tensors(model.executable, model.batches)
-    return replace(model, task=outputs.applied_to(model.task))
+    return replace(model, task=outputs.applied_to(model.task), cluster=cluster)
 
 
 def _load(source: ModelSource, inputs: InputOptions, run_options: RunOptions, progress: Progress) -> LoadedModel:

@@ -3,9 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
-from numstab_core.analyses.diff.diff import DIFF_RUN_OPTIONS, diff_one, diff_pair, diff_several
+from numstab_core.analyses.diff.diff import DIFF_RUN_OPTIONS, diff_one, diff_several
 from numstab_core.analyses.diff.diff_options import DiffOptions, check_diff_options
-from numstab_core.analyses.diff.model_pair import pair_up
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
 from numstab_core.examples import catalogue, transformer
@@ -23,7 +22,9 @@ from numstab_core.tensors.comparing.matching import parse_map
 
 def diff(request: DiffRequest, access: Access, progress: Progress) -> Answer:
     format = check_diff_options(request.candidate is not None, request.itself, request.format, request.runtime)
-    options = DiffOptions(format, parse_map(request.renames.splitlines()), Thresholds(), request.runtime)
+    options = DiffOptions(
+        format, parse_map(request.renames.splitlines()), Thresholds(), request.runtime, request.itself
+    )
     candidates = [request.candidate, *request.others] if request.candidate else []
     for candidate in candidates:
         _check_candidate(candidate)
@@ -46,10 +47,7 @@ def diff(request: DiffRequest, access: Access, progress: Progress) -> Answer:
         failures = "\n".join(f"{name} could not be run. {reason}" for name, reason in ranking.failures.items())
         subject = f"{len(sources)} candidates against {model.label}"
         return replace(answer, subject=subject, runs=dict(ranking.runs), run_error=access.without_paths(failures))
-    if sources:
-        run = diff_one(model, options, sources[0], progress)
-    else:
-        run = diff_pair(pair_up(model, None, request.itself, format), options.renames, options.thresholds, progress)
+    run = diff_one(model, options, next(iter(sources), None), progress)
     return replace(answer, subject=run.source, runs={run.source: run})
 
 

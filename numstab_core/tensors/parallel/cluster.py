@@ -1,9 +1,12 @@
 """Runs tasks on an existing Dask cluster, whose workers read the files themselves."""
 
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import CancelledError
+from contextlib import suppress
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from numstab_core.base.errors import NumstabError
@@ -13,6 +16,7 @@ from numstab_core.files.storage.mapped import UnreadableError
 CONNECT_SECONDS = 10
 WORKERLESS_SECONDS = 60  # long enough for a worker to be restarted
 _POLL_SECONDS = 1
+_TASKS_AHEAD = 4  # for each thread
 
 
 def _has_numstab() -> Callable[[], bool]:
@@ -29,8 +33,12 @@ def _has_numstab() -> Callable[[], bool]:
     return check
 
 
+def _as_it_is(value: Any) -> Any:
+    return value
+
+
 class Cluster:
-    """A connection to a Dask scheduler, which `reduce_chunks` uses in place of local threads."""
+    """A connection to a Dask scheduler, which takes the place of local threads in a scan, or runs models."""
 
     chunks_per_batch = 16  # a task costs the scheduler about as much as one chunk costs a worker
 
@@ -55,6 +63,25 @@ class Cluster:
         """Submit the work, and return a function that waits for its result."""
         return partial(self._result, self._client.submit(work, pure=False))
 
+    def shared(self, value: Any) -> Any:
+        """A stand-in for a value that many tasks take. It is sent once, and again to any worker that needs it."""
+        return self._client.submit(partial(_as_it_is, value), pure=False)
+
+    def in_order(
+        self, function: Callable[..., Any], arguments: Iterable[tuple[Any, ...]]
+    ) -> Generator[Any, None, None]:
+        """Call the function on the workers with each of these arguments, a few ahead, and yield the results."""
+        futures = (self._client.submit(function, *each, pure=False) for each in arguments)
+        running = deque(islice(futures, _TASKS_AHEAD * self.threads))
+        while running:
+            running.extend(islice(futures, 1))
+            yield self._result(running.popleft())
+
+    def on_each_worker(self, work: Callable[[], Any]) -> None:
+        """Run something small everywhere, as far as the cluster still answers."""
+        with suppress(OSError, CancelledError):
+            self._client.run(work, on_error="ignore")
+
     def _result(self, future: Any) -> Any:
         """Wait for a task's result.
 
@@ -74,7 +101,7 @@ class Cluster:
                 "path, as on a shared file system. A compressed archive must be unpacked there first."
             ) from error
         except self._dask.KilledWorker as error:
-            raise NumstabError("Several workers died on the same task. Give each thread 500 MB or more.") from error
+            raise NumstabError("Several workers died on the same task. Give them more memory.") from error
         except (OSError, CancelledError) as error:
             raise NumstabError(f"The connection to the scheduler at {self._address} was lost.") from error
         raise NumstabError(f"The scheduler at {self._address} has had no workers for {WORKERLESS_SECONDS} seconds.")

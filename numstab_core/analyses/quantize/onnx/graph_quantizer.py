@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
@@ -12,17 +12,17 @@ from torch import Tensor
 from numstab_core.analyses.quantize.calibration_data import MOST_CALIBRATED, thinned
 from numstab_core.analyses.quantize.containers.onnx_file import OnnxContainer
 from numstab_core.analyses.quantize.layer_scoring import round_matrix
-from numstab_core.analyses.quantize.onnx.layer_inputs import LayerInputs
+from numstab_core.analyses.quantize.onnx.layer_inputs import LayerInputs, StoredRows
 from numstab_core.analyses.quantize.onnx.smoothing import smoothing_for
 from numstab_core.analyses.quantize.quantize_options import QuantizeSettings
-from numstab_core.analyses.quantize.quantizer import Quantizer
+from numstab_core.analyses.quantize.quantizer import Job, Quantizer
 from numstab_core.analyses.quantize.scores import LayerGroup, harm_of
 from numstab_core.backends.onnx.cast_plan import cast_plan_for
 from numstab_core.backends.onnx.experiments import RUINED, ScoredExperiments
 from numstab_core.backends.onnx.graph import Node
 from numstab_core.backends.onnx.onnx_model import OnnxModel
 from numstab_core.backends.onnx.quantised.calibration import RangeWatcher
-from numstab_core.backends.onnx.quantised.layers import GraphLayer, layers_of, unquantised_nodes
+from numstab_core.backends.onnx.quantised.layers import layers_of, unquantised_nodes
 from numstab_core.backends.onnx.running.interpreter import NodeStep
 from numstab_core.backends.onnx.running.torch_names import flops_of
 from numstab_core.backends.torch.error_feedback import plain_input_moments
@@ -35,6 +35,7 @@ from numstab_core.engine.precision import LayerFormats, Precision
 from numstab_core.engine.quantised_layers import Calibration, Layer
 from numstab_core.exporters.onnx.layer_forms import stored_format
 from numstab_core.models.inputs.hold_out import hold_out
+from numstab_core.models.sources.cluster_workers import ClusterWorkers
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.tensors.converting.format_patterns import KEEP
 
@@ -45,9 +46,11 @@ _MOST_SCORED = 1024  # tokens or patches, each of which is run for every layer a
 class GraphQuantizer(Quantizer):
     """Writes an ONNX file. Each mix is measured and timed as a file, on onnxruntime's own kernels."""
 
-    def __init__(self, model: LoadedModel, settings: QuantizeSettings, scratch: Path) -> None:
+    def __init__(
+        self, model: LoadedModel, settings: QuantizeSettings, scratch: Path, workers: ClusterWorkers | None
+    ) -> None:
         container = OnnxContainer(model, settings)
-        super().__init__(model, settings, container, scratch, MOST_CALIBRATED)
+        super().__init__(model, settings, container, scratch, MOST_CALIBRATED, workers)
         self._exporter = container.exporter
         assert isinstance(model.executable, OnnxModel)
         self._onnx_model = model.executable
@@ -91,24 +94,15 @@ class GraphQuantizer(Quantizer):
         self.sample(silent)
         return self._ranges.calibration
 
-    def _round_with_feedback(self, layer: Layer, formats: LayerFormats) -> LayerFormats:
-        graph_layer = self._graph_layers[layer.weight]
-        matrix, inputs = _matrix(graph_layer), self._inputs.of(graph_layer)
-        divisors = self._smoothing(graph_layer, formats)
-        if inputs is not None and divisors is not None:
-            matrix, inputs = matrix * divisors, inputs / divisors
-            formats = replace(formats, smoothing=tuple(divisors.tolist()))
-        round_matrix(matrix, 0, formats, None if inputs is None else plain_input_moments(inputs), outputs=None)
-        return formats
-
-    def _smoothing(self, layer: GraphLayer, formats: LayerFormats) -> Tensor | None:
-        """It is the same for all the layers that take one input, as a query, a key and a value do."""
-        if not (layer.is_linear and formats.inputs):
-            return None
-        linear = (other for other in self._graph_layers.values() if other.is_linear)
-        siblings = [other for other in linear if other.nodes[0].inputs[0] == layer.nodes[0].inputs[0]]
-        inputs = self._inputs.of(siblings[0])
-        return None if inputs is None else smoothing_for(inputs, torch.cat(list(map(_matrix, siblings))), formats)
+    def _rounding_job(self, layer: Layer, formats: LayerFormats) -> Job[LayerFormats]:
+        """Layers that take one input, as a query, a key and a value do, are smoothed alike by the first one's rows."""
+        own = self._graph_layers[layer.weight]
+        siblings = []
+        if own.is_linear and formats.inputs:
+            linear = (other for other in self._graph_layers.values() if other.is_linear)
+            siblings = [other for other in linear if other.nodes[0].inputs[0] == own.nodes[0].inputs[0]]
+        rows = self._inputs.of(next(iter(siblings), own))
+        return partial(_round, own.name, [sibling.name for sibling in siblings], rows, formats)
 
     def _scored(self, group_names: Sequence[str], progress: Progress) -> dict[str, LayerGroup]:
         """Each format is tried in all the groups at once, and then in each alone, which shares that harm out."""
@@ -166,6 +160,22 @@ class GraphQuantizer(Quantizer):
         return unquantised_nodes(self._graph, precision)
 
 
-def _matrix(layer: GraphLayer) -> Tensor:
-    """The layer's weight, with a row for each output."""
+def _round(
+    name: str, siblings: Sequence[str], rows: StoredRows | None, formats: LayerFormats, model: LoadedModel
+) -> LayerFormats:
+    """Smooth and round one layer. `siblings` are the layers that share its smoothing, if it may have any."""
+    matrix, inputs = _matrix(model, name), rows.read() if rows else None
+    if inputs is not None and siblings:
+        divisors = smoothing_for(inputs, torch.cat([_matrix(model, sibling) for sibling in siblings]), formats)
+        if divisors is not None:
+            matrix, inputs = matrix * divisors, inputs / divisors
+            formats = replace(formats, smoothing=tuple(divisors.tolist()))
+    round_matrix(matrix, 0, formats, None if inputs is None else plain_input_moments(inputs), outputs=None)
+    return formats
+
+
+def _matrix(model: LoadedModel, name: str) -> Tensor:
+    """A layer's weight, with a row for each output."""
+    assert isinstance(model.executable, OnnxModel)
+    layer = layers_of(model.executable.graph)[name]
     return matrix_of(layer.weight_tensor(), layer.layer.form, 0).contiguous()

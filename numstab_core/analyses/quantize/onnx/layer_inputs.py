@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +17,14 @@ from numstab_core.backends.onnx.quantised.layers import GraphLayer
 from numstab_core.backends.onnx.running.interpreter import NodeStep
 
 _ENOUGH_ROWS = 8192  # for one layer, over all batches
+
+
+class StoredRows(NamedTuple):
+    file: Path
+    length: int
+
+    def read(self) -> Tensor:
+        return torch.from_numpy(np.fromfile(self.file, np.float32)).view(self.length, -1)
 
 
 class LayerInputs:
@@ -46,11 +54,9 @@ class LayerInputs:
         with self._files[layer].open("ab") as file:
             np.nan_to_num(by_position[np.unravel_index(chosen, positions)], posinf=0, neginf=0).tofile(file)
 
-    def of(self, layer: GraphLayer) -> Tensor | None:
-        """The layer's rows. None if it has none."""
-        if not self._row_counts[layer]:
-            return None
-        return torch.from_numpy(np.fromfile(self._files[layer], np.float32)).view(self._row_counts[layer], -1)
+    def of(self, layer: GraphLayer) -> StoredRows | None:
+        """Where the layer's rows lie. None if it has none."""
+        return StoredRows(self._files[layer], self._row_counts[layer]) if self._row_counts[layer] else None
 
 
 def _is_one_product(layer: GraphLayer) -> bool:

@@ -1,5 +1,6 @@
 """Keeps, on disk, what goes into each layer and what its result means to the output."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -82,6 +83,15 @@ class LayerSamples:
     @property
     def names(self) -> Collection[str]:
         return self._owners.keys()
+
+    def only(self, layer: Layer) -> "LayerSamples":
+        """What it takes to read one layer's sample, which is little enough to send to a worker."""
+        name = layer.weight
+        samples = copy.copy(self)
+        samples._files, samples._owners = {name: self._files[name]}, {}
+        samples._rows = defaultdict(list, {name: self._rows[name]} if self.has(name) else {})
+        samples._row_energies = {name: self._row_energies[name]} if has_vocabulary(layer) else {}
+        return samples
 
     def has(self, name: str) -> bool:
         return name in self._rows

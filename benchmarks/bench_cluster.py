@@ -1,0 +1,52 @@
+"""A scan and a trace on two Dask workers of one thread, against one, over loopback. It needs two idle cores."""
+
+import pydoc_data.topics
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import torch
+import transformers
+from distributed import LocalCluster
+from support.checkpoints import dense
+from support.timing import best_of, print_table
+
+import numstab_core as ns
+
+MODEL = "distilbert/distilgpt2"
+PROMPTS, WORDS = 1000, 50
+GIGABYTES = 6
+
+
+def cluster_of(workers):
+    return LocalCluster(
+        n_workers=workers, threads_per_worker=1, host="127.0.0.1", dashboard_address=None, silence_logs=50
+    )
+
+
+def write_prompts(path):
+    words = " ".join(pydoc_data.topics.topics.values()).split()
+    path.write_text("\n".join(" ".join(words[start : start + WORDS]) for start in range(0, PROMPTS * WORDS, WORDS)))
+    return path
+
+
+if __name__ == "__main__":
+    transformers.logging.disable_progress_bar()
+    torch.set_num_threads(1)
+    rows = []
+    with tempfile.TemporaryDirectory() as folder, cluster_of(1) as one, cluster_of(2) as two:
+        checkpoint, prompts = dense(Path(folder, "model"), GIGABYTES), write_prompts(Path(folder, "prompts.txt"))
+        tasks = {
+            f"scan of {GIGABYTES} GB": (3, partial(ns.scan, checkpoint, "fp16,fp8_e4m3,int8:channel")),
+            f"trace of {PROMPTS:,} prompts": (1, partial(ns.trace, MODEL, data=prompts)),
+        }
+        for cluster in (one, two):  # so that the workers have imported everything
+            ns.trace(MODEL, scheduler=cluster.scheduler_address)
+        for name, (repeats, work) in tasks.items():
+            times = best_of(
+                repeats,
+                one=partial(work, scheduler=one.scheduler_address),
+                two=partial(work, scheduler=two.scheduler_address),
+            )
+            rows.append((name, f"{times['one']:.1f} s", f"{times['two']:.1f} s", f"{times['one'] / times['two']:.2f}"))
+    print_table("Two workers against one (target: 1.7 times as fast)", ("task", "one", "two", "ratio"), rows)
