@@ -15,12 +15,12 @@ import numstab_core as ns
 
 MODEL = "distilbert/distilgpt2"
 PROMPTS, WORDS = 1000, 50
-GIGABYTES = 6
+GIGABYTES = 2
 
 
 def cluster_of(workers):
     return LocalCluster(
-        n_workers=workers, threads_per_worker=1, host="127.0.0.1", dashboard_address=None, silence_logs=50
+        n_workers=workers, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0", silence_logs=50
     )
 
 

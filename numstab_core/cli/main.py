@@ -5,6 +5,7 @@ Each command imports its work only once it is called, so that `--help` and a mis
 
 import atexit
 import gc
+import signal
 import traceback
 from typing import Any
 
@@ -79,4 +80,5 @@ def run() -> None:
     """
     gc.disable()
     atexit.register(gc.freeze)  # nor need it visit them all on the way out
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a half-written draft is removed
     app()

@@ -15,6 +15,7 @@ from numstab_core.engine.schemes import Scheme, is_calibrated
 from numstab_core.numerics.formats import FP32, Format
 from numstab_core.numerics.scaled.grid import Range
 from numstab_core.numerics.scaled.targets import ScaledFormat, Target, fitted_to_row
+from numstab_core.results.skipped import Skipped
 from numstab_core.results.vocabulary import Word
 from numstab_core.results.wording import verb_for_count
 
@@ -77,6 +78,7 @@ class Calibration:
     caches: dict[str, tuple[Range, Range]] = field(default_factory=dict)  # keys and values, by attention module
     weights: dict[str, Range] = field(default_factory=dict)  # over all that are fused with each
     results: dict[str, Range] = field(default_factory=dict)  # of a graph's convolutions, after their activations
+    left_out: tuple[Skipped, ...] = ()  # weights that a real quantiser may round, and that are in no layer here
 
 
 def quantised_names(usually: Mapping[str, bool], keep: Iterable[str]) -> set[str]:

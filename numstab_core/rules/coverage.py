@@ -33,8 +33,8 @@ def unread(case: Unread) -> FindingText:
         message += f" Nor {verb} {counted(others, 'other item')}."
     return FindingText(
         message,
-        "The verdict says nothing of what was not measured. Mend the cause that is given or, if it is a file that "
-        "you do not need, leave it out.",
+        "The verdict says nothing of what was not measured. Mend the cause that is given. A file that you do not "
+        "need can be left out.",
     )
 
 

@@ -72,7 +72,7 @@ LIMITS = {
         unsafe=0.25,
         basis="The two nearest are often as good as equal, so more may change than of labels.",
     ),
-    "rank_agreement": _of_answers("{:.1%} of the pairs of scores are not reversed.", ideal=1),
+    "rank_agreement": _of_answers("Only {:.1%} of the pairs of scores stay in order.", ideal=1),
     NAN_IN_PICTURE: Limit(
         "Each call to a model holds, but after the pipeline's own loop, {:.0%} of the picture is NaN.",
         risky=1e-9,

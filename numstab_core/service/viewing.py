@@ -230,7 +230,7 @@ def quantised_search(answer: Answer, settings: QuantizeSettings) -> QuantisedSea
     correction = 1.0
     if models:
         latest = models[-1].result
-        correction = scores.correction(latest.estimate, latest.harm)
+        correction = scores.correction(latest.estimate, scores.harm_in(latest.held_out))
     return QuantisedSearch(
         scores=scores, mixes=scores.search(settings.formats, correction), models=models, correction=correction
     )

@@ -1,9 +1,12 @@
 """The pages, with an uploaded ONNX graph."""
 
 import onnx
+import onnxruntime
+import pytest
 
+from numstab_core.service.viewing import quantised_search
 from numstab_core.ui.state.tab import Slot
-from tests.analyses.onnx.building import attention, evaluated, normal, rms_norm, sqnr
+from tests.analyses.onnx.building import attention, evaluated, normal, rms_norm, sqnr, written
 from tests.pages.driving import fill, go_to, press, reloaded, tab_of, text_of, upload, visit
 
 
@@ -28,6 +31,22 @@ def test_from_an_uploaded_graph_to_a_file_that_works(tmp_path):
     (file,) = tab_of(app).service.access.paths(tab_of(app).answer(Slot.PLAN).written_fix.file)
     onnx.checker.check_model(file)
     assert sqnr(*(evaluated(each, {"x": normal(4, 16)})[0] for each in (path, file))) > 50
+
+
+def test_trade_offs_gives_the_written_files_sqnr_even_if_the_output_could_be_logits(tmp_path):
+    text = "g (float[batch, 64] x) => (float[batch, 10] y) { hidden = MatMul(x, first) y = MatMul(hidden, second) }"
+    path = written(tmp_path / "model.onnx", text, first=normal(64, 256) / 8, second=normal(256, 10, seed=1) / 50)
+    app = go_to(upload(visit(), "open", {"model.onnx": path.read_bytes()}), "Trade_offs")
+    app = reloaded(press(app, "Quantise and measure"), "Trade_offs")
+    answer = tab_of(app).answer()
+    (model,) = answer.quantised_models
+    assert model.result.held_out.kl is not None
+    (file,) = tab_of(app).service.access.paths(model.file)
+    x = {"x": normal(64, 64)}
+    real_db = sqnr(*(onnxruntime.InferenceSession(each).run(None, x)[0] for each in (path, file)))
+    search = quantised_search(answer, model.settings)
+    assert search.mixes.costs.shown(search.correction * model.result.estimate) == pytest.approx(real_db, abs=3)
+    assert f"{model.result.held_out.sqnr_db:.1f} dB" in text_of(app)
 
 
 def test_two_graphs_are_compared(tmp_path):

@@ -10,7 +10,7 @@ from numstab_core.analyses.diff.diff_result import Explanation
 from numstab_core.analyses.diff.model_pair import ModelPair
 from numstab_core.analyses.diff.module_rows import MODEL
 from numstab_core.analyses.diff.output_matching import align_outputs
-from numstab_core.analyses.diff.quantised_nodes import QuantisedNodes
+from numstab_core.analyses.diff.quantised_nodes import QuantisedNodes, inputs_for_shares
 from numstab_core.backends.onnx.cast_plan import CastPlan, cast_plan_for
 from numstab_core.backends.onnx.onnx_model import OnnxCandidate, OnnxModel
 from numstab_core.backends.onnx.quantised.lining_up import IntegerGrid, quantised_pairs
@@ -60,7 +60,7 @@ def compare_graphs(
     if isinstance(reference, OnnxModel) and isinstance(candidate, OnnxModel):
         # An output that is as near as rounding leaves it clears every node, whatever two exports call their values.
         is_near = outcome.sqnr_db >= ports.node_floor_db(format) - ports.OTHER_FUNCTION_MARGIN_DB
-        nodes = _NodeComparison(reference, candidate, pair, model.task, batch, renames)
+        nodes = _NodeComparison(reference, candidate, pair, model, batch, renames)
         may_differ = not is_near and not is_quantised
         explanation = nodes.explanation(pair.format, judgement.output_severity, may_differ, batch_index)
     if format is FP32 and outcome.scored and not explanation.findings and not is_quantised:
@@ -111,7 +111,7 @@ class _NodeComparison:
         reference: OnnxModel,
         candidate: OnnxModel,
         pair: ModelPair,
-        task: Task,
+        model: LoadedModel,
         batch: Batch,
         renames: Mapping[str, str],
     ) -> None:
@@ -121,36 +121,33 @@ class _NodeComparison:
         names = partners(self._reference, self._candidate, renames)
         grids: Mapping[str, IntegerGrid] = {}
         self._quantised: QuantisedNodes | None = None
-        self._harms: dict[str, float] = {}  # of the quantised values
+        self._shares: dict[str, float] = {}  # of the quantised values
+        self._inputs_for_shares = inputs_for_shares(model.batches, batch)
         if pair.candidate.quantised_in:
             pairs = quantised_pairs(self._reference, self._candidate, names)
             names, grids = pairs.names, pairs.grids
-            self._quantised = QuantisedNodes(reference, self._candidate, names, task, batch)
+            self._quantised = QuantisedNodes(reference, candidate, pairs)
+            by_partner = self._quantised.shares(self._inputs_for_shares, model.task)
+            self._shares = {name: by_partner.get(partner, 0.0) for name, partner in names.items()}
 
         def measured(casts: CastPlan | None) -> dict[str, PairedValue]:
             values: dict[str, PairedValue] = {}
             partners_met = set()  # a quantiser may give each reader a copy of its own
             runs = reference.interpreter(batch), candidate.interpreter(batch, casts)
             with suppress(NodeError):  # the output's finding says so
-                for name, value, floats in patched_values(*runs, names, grids):
+                for name, value, _ in patched_values(*runs, names, grids):
                     if names[name] in partners_met:
                         continue
                     partners_met.add(names[name])
                     values[name] = (
                         replace(value, node=self._quantised.original_node(name)) if self._quantised else value
                     )
-                    if self._quantised and casts is None and value.sqnr_db < ports.node_floor_db(FP32):
-                        self._harms[name] = self._quantised.harm_of(name, floats)
             return values
 
         self._in_fp32 = measured(None)
         self._as_it_is = self._in_fp32
         if self._format is not FP32:
             self._as_it_is = measured(cast_plan_for(candidate.graph, pair.precision))
-
-    def _share_of(self, name: str) -> float:
-        """A value's share of the output's error. It is known only in a quantised graph."""
-        return self._harms.get(name, 0.0) / (sum(self._harms.values()) or 1) if self._quantised else math.nan
 
     def explanation(self, format_label: str, severity: Severity, may_differ: bool, batch_index: int) -> Explanation:
         """A row for each value, with the findings. Unless they `may_differ`, the nodes compute the same function."""
@@ -165,7 +162,7 @@ class _NodeComparison:
                 wide_db=self._in_fp32.get(name, value).sqnr_db if may_differ else math.inf,
                 floor_db=ports.node_floor_db(self._format),
                 narrow_db=value.sqnr_db,
-                share=self._share_of(name) if self._quantised else 0.0,
+                share=self._shares.get(name, 0.0),
                 about=self._quantised.cause(name) if self._quantised else self._other_constant(value),
                 is_node=True,
             )
@@ -180,7 +177,8 @@ class _NodeComparison:
             "Each node was given the reference's inputs."
         )
         if self._quantised:
-            evidence += " Its share was measured by giving the reference that node's result alone."
+            inputs = counted(len(self._inputs_for_shares), "input")
+            evidence += f" Its share was measured on {inputs}, by giving the reference that node's result alone."
         most_harmful_first = [finding for _, finding in sorted(findings, key=lambda entry: -entry[0])]
         return Explanation(rows, most_harmful_first, evidence=(evidence,))
 
@@ -213,5 +211,5 @@ class _NodeComparison:
             "shape": value.shape,
             "headroom_bits": headroom_bits(value.values.peak, format),
             "underflow": 0,
-            "share": self._share_of(name),
+            "share": self._shares.get(name, math.nan),
         }

@@ -36,8 +36,8 @@ def calibration_data(batches: Sequence[Batch], most_calibrated: int = MOST_CALIB
     split = hold_out(inputs, every=4)
     if not split.held_out:
         raise NumstabError(
-            "Quantising needs at least two different inputs, so that one can be held out, and a few thousand tokens "
-            "to do well. Give them as data, such as a text file with one prompt on each line."
+            "Quantising needs at least two different inputs, so that one can be held out, and a few dozen to do well. "
+            "Give them as data: a text file with one prompt on each line, a folder of pictures, or arrays."
         )
     calibration = thinned(split.seen, most_calibrated)
     held_out = thinned(split.held_out, _MOST_HELD_OUT)

@@ -1,5 +1,6 @@
 """Searches for a mix by its estimated harms, and corrects those with what the mixes that it tries really do."""
 
+import math
 from dataclasses import dataclass, replace
 
 from numstab_core.analyses.quantize.budget import Budget
@@ -36,14 +37,28 @@ class MeasuredSearch:
     def for_budget(self, budget: Budget, aim: float) -> MeasuredMix:
         """The best mix that was measured to be fast enough, or else the fastest. `aim` is a share of its error."""
         tried = [self._for_size_or_error(budget, aim)]
-        while budget.max_time and len(tried) < _MOST_TRIES:
-            last = tried[-1]
-            if last.time is None or last.time <= budget.max_time:
-                return last
-            estimated = self._scores.time_of(last.mix.choice, self._by_estimates)
-            tighter = replace(budget, max_time=_CAUTION * estimated * budget.max_time / last.time)
+        if not budget.max_time:
+            return tried[0]
+        while (time := tried[-1].time) and time > budget.max_time:
+            if len(tried) == _MOST_TRIES:
+                return self._fastest(tried, budget)
+            estimated = self._scores.time_of(tried[-1].mix.choice, self._by_estimates)
+            tighter = replace(budget, max_time=_CAUTION * estimated * budget.max_time / time)
             tried.append(self._for_size_or_error(tighter, aim))
-        return min(tried, key=lambda measured: measured.time or 0)
+        return tried[-1]
+
+    def _fastest(self, tried: list[MeasuredMix], budget: Budget) -> MeasuredMix:
+        """Of these mixes and the fastest single format, which can beat them since its kernels pass integers on."""
+        search = self._by_estimates
+        single = min(search.single_formats(), key=lambda mix: self._scores.time_of(mix.choice, search))
+
+        def misses_the_rest(measured: MeasuredMix) -> bool:
+            if budget.max_error:
+                return budget.error_in(measured.outcome) > budget.max_error
+            return measured.mix.bytes > self._scores.size_for(budget)
+
+        quantised = [measured for measured in (*tried, self._measure(single)) if measured.precision.layers]
+        return min(quantised or tried, key=lambda measured: (misses_the_rest(measured), measured.time or math.inf))
 
     def _for_size_or_error(self, budget: Budget, aim: float) -> MeasuredMix:
         if budget.max_error:

@@ -8,7 +8,7 @@ from numstab_core.base.phrases import size_text
 from numstab_core.exporters.onnx.writable_formats import time_sentence
 from numstab_core.results.checks import Check
 from numstab_core.results.outcome import OutputFigures
-from numstab_core.results.output_error import error_of, error_text
+from numstab_core.results.output_error import error_text
 from numstab_core.results.showing import lines
 from numstab_core.results.showing.export import strict_json
 
@@ -36,11 +36,6 @@ class Quantisation:
     made_up: bool = False  # whether the inputs were
     time: float | None = None  # of an ONNX file, as a share of the original's in fp32
     fp32_nodes: tuple[str, ...] = ()  # of an ONNX file: those that were left out, as other tools' `nodes_to_exclude`
-
-    @property
-    def harm(self) -> float:
-        """The measured error, in the terms of `estimate`."""
-        return error_of(self.held_out)
 
     def to_json(self) -> str:
         return strict_json(asdict(self))
@@ -74,7 +69,8 @@ def size_sentence(result: Quantisation) -> str:
         return f"{size}, at {result.bits:.2f} bits per quantised weight."
     sentence = f"{size}, from {size_text(result.stored_bytes)}, which is {result.overall_bits:.2f} bits per weight."
     if result.quantised_share < _NEARLY_ALL:
-        sentence += f" {result.quantised_share:.0%} of the weights are quantised, at {result.bits:.2f} bits."
+        sentence += f" {result.quantised_share:.0%} of the weights are quantised."
+        sentence += f" The layers that could be have {result.bits:.2f} bits on average."
     return sentence
 
 

@@ -160,7 +160,10 @@ def quantize_loaded(
         elif settings.rounding == "gptq":
             quantizer.sample(stage_progress(progress, 0, 0.5))
         if budget.max_kl and not scores.logits:
-            raise NumstabError(f"The output of {model.label} is not logits, so it has no KL. Give another budget.")
+            raise NumstabError(
+                f"The output of {model.label} is not known to be logits, so KL is no budget for it. Give another, or "
+                "say that the kind of output is logits."
+            )
 
         search = MeasuredSearch(quantizer, scores, stage_progress(progress, 0.5, 0.8))
         for aim in _AIMS:
@@ -220,7 +223,10 @@ def _write_and_evaluate(
 ) -> tuple[Evaluation, Notes]:
     """Write a mix, and load and run the result. Also returns the notes on the files that stayed behind."""
     if not chosen.precision.layers:
-        raise NumstabError("Nothing was written, since the best mix for this budget leaves every layer as it is.")
+        raise NumstabError(
+            "Nothing was written, since the best mix for this budget leaves every layer as it is. Loosen the budget, "
+            "or offer formats with more bits."
+        )
     if not chosen.outcome.scored:
         raise NumstabError(f"Nothing was written, since this mix gives {chosen.outcome.status.summary}.")
     if written.is_dir():  # it may hold an earlier try
@@ -262,8 +268,7 @@ def _result(
         met = size <= budget.size
     else:
         met = chosen.mix.met or not budget.bits
-    if budget.max_time and chosen.time and chosen.time > budget.max_time:
-        met = False
+    is_too_slow = bool(budget.max_time and chosen.time and chosen.time > budget.max_time)
 
     formats = {}
     for layer in quantizer.layers:
@@ -276,6 +281,8 @@ def _result(
     notes += [finding.message for finding in judgement.objections]
     notes += scores.notes
     notes += [f"More data could change the verdict: {reason}." for reason in too_little_data(judgement.output)]
+    if is_too_slow:
+        notes.append(f"No mix that was tried{' and met the rest of the budget' if met else ''} was fast enough.")
     if not met and budget.max_kl and scores.floor > budget.max_kl / 2:
         notes.append(f"Computing in {scores.dtype}, with nothing quantised, already costs a KL of {scores.floor:.2g}.")
     return Quantisation(
@@ -284,7 +291,7 @@ def _result(
         bits=scores.bits_of(chosen.mix.bytes),
         formats=formats,
         held_out=main_figures(outcome, judgement.output.thresholds),
-        met=bool(met),
+        met=bool(met) and not is_too_slow,
         verdict=judgement.verdict.value,
         estimate=chosen.mix.error,
         notes=tuple(notes),

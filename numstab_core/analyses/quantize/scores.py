@@ -11,7 +11,8 @@ from numstab_core.analyses.quantize.budget import Budget
 from numstab_core.analyses.quantize.quantize_options import QuantizeSettings
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import size_text
-from numstab_core.results.outcome import Outcome
+from numstab_core.results.outcome import Outcome, OutputFigures
+from numstab_core.results.output_error import error_of
 from numstab_core.tensors.converting.format_patterns import KEEP
 from numstab_core.tensors.converting.mix_search import Mix, MixSearch
 from numstab_core.tensors.converting.tradeoffs import FormatCosts, FormatIndices, frontier_of, with_rest
@@ -85,6 +86,10 @@ class LayerScores:
         same_otherwise = replace(wanted, formats=()) == replace(self.settings, formats=())
         return has_all_formats and same_dtype and same_otherwise
 
+    def harm_in(self, measured: OutputFigures) -> float:
+        """A written model's error in these scores' terms. An output that only may be logits has a KL too."""
+        return error_of(measured, by_kl=self.logits)
+
     def correction(self, estimated: float, measured: float) -> float:
         """The factor on all estimates that makes one mix's estimated harm equal to its measured harm."""
         if min(estimated, measured) > self.floor:
@@ -135,6 +140,12 @@ class LayerScores:
         times = [[group.times.get(name, 0.0) for name in columns] for group in self.groups.values()]
         return np.array([*times, [0.0] * len(columns)])  # the last is REST
 
+    def size_for(self, budget: Budget) -> int:
+        """The most bytes that a budget allows. Without any budget there is one format, and 0 picks it."""
+        if budget.bits:
+            return int(self.fixed_bytes + budget.bits * self.weights / 8)
+        return budget.size or (self.stored_bytes if budget.max_time else 0)
+
     def within(self, search: MixSearch, budget: Budget) -> Mix:
         """The best mix for the budget. If none meets its size or its error, the one that is returned says so."""
         if budget.max_error is not None:
@@ -142,10 +153,7 @@ class LayerScores:
         if budget.like:
             size, time = self.named_sizes[budget.like], self.named_times[budget.like]
             return search.within_size_and_time(size, self._times(search), time)
-        if budget.bits:
-            size = int(self.fixed_bytes + budget.bits * self.weights / 8)
-        else:  # without any budget, there is one format
-            size = budget.size or (self.stored_bytes if budget.max_time else 0)
+        size = self.size_for(budget)
         if budget.max_time:
             mix = search.within_size_and_time(size, self._times(search), budget.max_time)
         else:
@@ -179,10 +187,12 @@ class LayerScores:
             raise NumstabError(
                 f"No mix of these formats fits {budget}. The smallest takes {size_text(smallest.bytes)}, of which "
                 f"{size_text(self.fixed_bytes)} is not quantised, and has {self.bits_of(smallest.bytes):.2f} bits per "
-                "quantised weight."
+                f"quantised weight. {' '.join(self.notes)}".rstrip()
             )
 
 
 def harm_of(outcome: Outcome) -> float:
-    """A measured error in the terms of the scores: the KL for logits, and else the harm."""
-    return (outcome.kl or 0.0) if outcome.scored and outcome.extent.are_logits else outcome.harm
+    """A measured error in the terms of the scores: the KL for logits, and else the rest of the harm."""
+    if outcome.scored and outcome.extent.are_logits:
+        return outcome.kl or 0.0
+    return replace(outcome, kl_is_harm=False).harm

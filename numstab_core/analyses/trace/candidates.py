@@ -71,9 +71,8 @@ def trace_each(
         runs = {}
         for index, (candidate, evaluation) in enumerate(zip(candidates, evaluations, strict=True)):
             stage = stage_progress(progress, index / len(asked), (index + 1) / len(asked), f"Running {candidate.name}")
-            judgement = judge(
-                evaluation, thresholds, unread=model.unread, explain=True, baselines=baselines, progress=stage
-            )
+            unread = (*model.unread, *(candidate.scheme.calibration.left_out if candidate.scheme else ()))
+            judgement = judge(evaluation, thresholds, unread=unread, explain=True, baselines=baselines, progress=stage)
             backward = bool(run_options.whole_copies)
             runs[candidate.name] = trace_result(model, reference, judgement, candidate.scheme, backward, stage)
             del judgement  # it holds a baseline, and there is only room for one

@@ -8,7 +8,7 @@ from numstab_core.backends.onnx.graph import Node
 from numstab_core.backends.onnx.running.interpreter import Interpreter, RunState, Watch
 from numstab_core.backends.onnx.running.kernels import NodeError
 from numstab_core.backends.torch.workload import Batch
-from numstab_core.engine.batch_metrics import pool_batches
+from numstab_core.engine.batch_metrics import BatchMetrics, pool_batches
 from numstab_core.engine.executable import Execution
 from numstab_core.engine.scorer import Scoring, score_execution
 from numstab_core.results.outcome import Outcome
@@ -60,5 +60,8 @@ class ScoredExperiments(Experiments):
         super().__init__(model, batches)
         self._scorer = task.scorer([execution.outputs[0] for execution in model.run(batches)], batches)
 
-    def outcome(self, casts: CastPlan, changed: Iterable[Node], watch: Watch | None = None) -> Outcome:
-        return pool_batches(score_execution(self._scorer, self.run(casts, changed, watch), for_metrics=False))
+    def scored(self, casts: CastPlan, changed: Iterable[Node], watch: Watch | None = None) -> list[BatchMetrics]:
+        return score_execution(self._scorer, self.run(casts, changed, watch), for_metrics=False)
+
+    def outcome(self, casts: CastPlan, changed: Iterable[Node]) -> Outcome:
+        return pool_batches(self.scored(casts, changed))

@@ -14,7 +14,7 @@ from numstab_core.backends.onnx.cast_plan import CastPlan, cast_plan_for, peak_o
 from numstab_core.backends.onnx.graph import Graph
 from numstab_core.backends.onnx.library import onnx
 from numstab_core.backends.onnx.quantised.calibration import RangeWatcher
-from numstab_core.backends.onnx.quantised.layers import layers_of
+from numstab_core.backends.onnx.quantised.layers import layers_of, outside_layers
 from numstab_core.backends.onnx.recording import OnnxRecording
 from numstab_core.backends.onnx.running.intermediates import intermediates_of
 from numstab_core.backends.onnx.running.interpreter import GraphRuntime, Interpreter, NodeStep, Watch
@@ -85,7 +85,13 @@ class OnnxModel(BackendModel):
         watcher = RangeWatcher(self.graph, layers)
         for _ in self.run(batches, watcher):
             pass
-        return [layer.layer for layer in layers.values()], watcher.calibration
+        calibration = watcher.calibration
+        if outside := outside_layers(self.graph):
+            share, node = outside
+            reason = f"numstab cannot round the weights of such nodes, which are {share:.0%} of the bytes, and other "
+            reason += "tools may. Give their file to `numstab diff`"
+            calibration = replace(calibration, left_out=(Skipped(str(node.site), reason, unread=1),))
+        return [layer.layer for layer in layers.values()], calibration
 
     def describe_run(self, precision: Precision) -> str:
         if precision.narrow is TF32:

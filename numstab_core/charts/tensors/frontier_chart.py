@@ -18,7 +18,7 @@ Point = tuple[int, float]  # bytes, and an error in the terms of the search's co
 _ERROR_TITLES = {"weights": "Weights' SQNR (dB)", "output": "Output's SQNR (dB)", "kl": "KL (nats)"}
 _UNITS = {"GB": 10**9, "MB": 10**6, "kB": 10**3, "bytes": 1}
 _MOST_POINTS = 500
-_NEAR_IN_SIZE, _NEAR_IN_ERROR = 0.02, 0.3  # of the stored size, and of the error: marks so near share a label
+_NEAR_IN_SIZE, _NEAR_IN_ERROR = 0.08, 0.3  # of the stored size, and of the error: marks so near share a label
 _WIDEST_RANGE = 1e7  # of the errors that are drawn. What is smaller, or exact, lies on the lower edge.
 _BELOW_THE_BEST = 10  # the axis goes down to an error this many times under that of the best marker
 

@@ -3,7 +3,7 @@
 from enum import Enum, auto
 
 from numstab_core.backends.onnx.graph import Graph
-from numstab_core.backends.onnx.quantised.layers import GraphLayer, layers_of
+from numstab_core.backends.onnx.quantised.layers import GraphLayer, outside_layers
 from numstab_core.backends.onnx.quantised.rounding import STATIC_UINT8, RoundedLayer
 from numstab_core.engine.precision import LayerFormats, Operand
 from numstab_core.engine.quantised_layers import Calibration
@@ -11,7 +11,6 @@ from numstab_core.engine.schemes import Scheme
 from numstab_core.exporters.onnx.writable_formats import uses_integer_kernels
 from numstab_core.numerics.scaled.targets import ScaledFormat, parse_scaled
 
-_NOTED_SHARE = 0.01  # of the bytes
 _BLOCK_SIZES = (16, 32, 64, 128, 256)  # that MatMulNBits takes
 # Without VNNI, an x86 processor adds two products of a uint8 and an int8 in 16 bits, which saturate unless the weights
 # have 7 bits. Weights in uint8 would be safe too, but take up to twice the time.
@@ -81,13 +80,11 @@ def _can_be_static(layer: GraphLayer, graph: Graph, calibration: Calibration) ->
 
 def unquantised_notes(graph: Graph) -> list[str]:
     """A sentence on the weights that belong to no layer, if they are many."""
-    in_layers = {layer.constant for layer in layers_of(graph).values()}
-    others = {
-        name: values.nbytes for name, values in graph.weights.items() if name not in in_layers and values.ndim > 1
-    }
-    share = sum(others.values()) / graph.bytes
-    readers = graph.readers_of_copies(max(others, key=others.__getitem__)) if others else set()
-    if share < _NOTED_SHARE or not readers:
+    outside = outside_layers(graph)
+    if outside is None:
         return []
-    example = min(readers, key=lambda node: node.name).site
-    return [f"{share:.0%} of the bytes stay in fp32, in nodes that numstab cannot quantise, such as {example}."]
+    share, node = outside
+    advice = " If an optimiser fused it, quantise the graph from before that." if node.proto.domain else ""
+    return [
+        f"{share:.0%} of the bytes stay in fp32, in nodes that numstab cannot quantise, such as {node.site}.{advice}"
+    ]

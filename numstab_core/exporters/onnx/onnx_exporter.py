@@ -72,7 +72,7 @@ class OnnxExporter:
         unchecked = list(self._model.unmeasured(cast_plan_for(self._graph, precision)))
         if has_made_up_inputs and any(formats.result for formats in precision.layers.values()):
             reason = "their scales were fixed on made-up inputs, and real ones may be clipped. Give some as data"
-            unchecked.append(Skipped("The ranges of its convolutions", reason, unread=1))
+            unchecked.append(Skipped("The range of its convolutions", reason, unread=1))
         return unchecked
 
     def open(self, precision: Precision, destination: Path) -> Executable:

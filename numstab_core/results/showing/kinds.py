@@ -47,7 +47,10 @@ def _worst_tensors(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _worst_pairs(table: pd.DataFrame) -> pd.DataFrame:
+    """By their share of the output's error where that is known, and else by their own error."""
     columns = ["name", "verdict", "sqnr_db", "cosine", "max_abs_error", "max_ulp_error"]
+    if table["share"].notna().any():
+        return table.sort_values("share", ascending=False, kind="stable")[[*columns[:2], "share", *columns[2:-1]]]
     return worst_rows(table, MEASURES["sqnr_db"])[columns]
 
 

@@ -291,6 +291,20 @@ INTERMEDIATE: RuleTable[IntermediatePeak] = RuleTable()  # the first that fires
 
 @INTERMEDIATE.rule(
     "overflow",
+    Severity.RISKY,
+    when=lambda op: op.peak == math.inf,
+    basis="The kernels that sum a norm's variance in the node's type add the epsilon in it too.",
+)
+def norm_divides_by_zero(op: IntermediatePeak) -> FindingText:
+    return FindingText(
+        f"Inside {op.site}, the epsilon and a row's variance are both zero in {op.format.name}. Some GPU kernels then "
+        "divide by zero, though a CPU's do not.",
+        f"{op.keep_wide}, or give it a larger epsilon. `numstab plan` finds a fix, and tests it.",
+    )
+
+
+@INTERMEDIATE.rule(
+    "overflow",
     lambda op: Severity.UNSAFE if op.is_in_every_kernel else Severity.RISKY,
     when=lambda op: op.peak > op.format.largest,
     basis="On CUDA, onnxruntime stores attention's projections in the node's type. Its SkipLayerNormalization up to "

@@ -80,6 +80,10 @@ class MixSearch:
         _, mix_error = self.costs.of(choice)
         return self._mix(choice, met=mix_error <= error * (1 + _SUM_TOLERANCE))
 
+    def single_formats(self) -> list[Mix]:
+        """For each format, the mix that uses it wherever it is offered."""
+        return [self._mix(tradeoffs.uniform(self.costs, format), met=True) for format in self.costs.formats[1:]]
+
     def _mix(self, choice: FormatIndices, met: bool) -> Mix:
         formats = {name: self.costs.formats[index] for name, index in zip(self.costs.names, choice, strict=True)}
         size, error = self.costs.of(choice)

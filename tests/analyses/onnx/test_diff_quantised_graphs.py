@@ -82,3 +82,24 @@ def test_nodes_are_ranked_by_their_harm_under_names_that_onnxruntime_can_exclude
         onnxruntime.InferenceSession(file).run(None, SOUNDS[0])[0] for file in (path, out, mended)
     )
     assert sqnr(expected, after) > sqnr(expected, before) + 20
+
+
+def test_shares_are_of_several_inputs_and_not_of_the_worst_alone(tmp_path):
+    """Each half of the input meets one matrix. The one input that has only the first half is the worst."""
+    text = """g (float[1, 16, 128] x) => (float[1, 16, 128] y) {
+        left, right = Split<axis = 2, num_outputs = 2>(x)
+        rare = MatMul(left, spiky)
+        usual = MatMul(right, plain)
+        y = Add(rare, usual)
+    }"""
+    spiky = normal(64, 128)
+    spiky[0, 0] = 6
+    path = written(tmp_path / "m.onnx", text, spiky=spiky, plain=normal(64, 128, seed=1))
+    quantization.quantize_dynamic(path, out := tmp_path / "q.onnx", weight_type=quantization.QuantType.QUInt8)
+    is_left = np.arange(128) < 64
+    inputs = [{"x": normal(1, 16, 128, seed=seed) * (is_left == (seed == 3))} for seed in range(6)]
+    sessions = [onnxruntime.InferenceSession(file) for file in (path, out)]
+    errors = [10 ** (-sqnr(*(session.run(None, x)[0] for session in sessions)) / 10) for x in inputs]
+    assert np.argmax(errors) == 3
+    shares = ns.diff(path, out, inputs, output_kind="values").table.set_index("name")["share"]
+    assert shares["rare"] == pytest.approx(errors[3] / sum(errors), abs=0.01)

@@ -4,10 +4,11 @@ import re
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 import numstab_core as ns
-from tests.analyses.onnx.building import normal, written
+from tests.analyses.onnx.building import normal, sqnr, written
 
 WIDTH = 64
 X = normal(1, 8, WIDTH)
@@ -86,6 +87,38 @@ def test_a_variance_that_overflows_is_found_and_its_node_is_written_in_fp32(tmp_
     types = {tensor.name: tensor.data_type for tensor in onnx.load(fixed).graph.initializer}
     assert (types["gamma"], types["w"]) == (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16)
     assert ns.trace(norm(tmp_path / "twin.onnx", nodes, 300)[0], {"x": X}).verdict == "safe"
+
+
+def test_a_variance_that_underflows_with_its_epsilon_is_risky_and_a_plan_keeps_the_node_wide(tmp_path):
+    text = f"{SIGNATURE} {{ norm = LayerNormalization<epsilon = 1e-12>(x, gamma) y = MatMul(norm, w) }}"
+    path = written(tmp_path / "n.onnx", text, gamma=ONES, w=normal(WIDTH, WIDTH))
+    usual = [{"x": normal(1, 8, WIDTH, seed=seed)} for seed in range(12)]
+    faint = [*usual[:5], {"x": X * 1e-4}, *usual[5:]]
+    assert np.float16((X * 1e-4).var()) + np.float16(1e-12) == 0
+    run = ns.trace(path, faint)
+    assert (run.verdict, "divide by zero" in run.findings[0].message) == ("risky", True)
+    assert (ns.trace(path, usual).verdict, ns.trace(path, faint, "bf16").verdict) == ("safe", "safe")
+    assert ns.convert(path, tmp_path / "fixed.onnx", plan=ns.plan(path, faint), inputs=faint).verdict == "safe"
+
+
+def test_a_scheme_rounds_the_weights_inside_attention(tmp_path):
+    path, _ = attention(tmp_path / "a.onnx", 1, 1)
+    inputs = [{"x": normal(1, 8, WIDTH, seed=seed)} for seed in range(4)]
+    run = ns.trace(path, inputs, "int4:group32")
+    conversion = ns.convert(path, out := tmp_path / "q.onnx", "int4:group32", inputs=inputs)
+    before, after = (
+        np.concatenate([onnxruntime.InferenceSession(file).run(None, x)[0] for x in inputs]) for file in (path, out)
+    )
+    assert run.details["output"]["sqnr_db"] == pytest.approx(sqnr(before, after), abs=0.5)
+    assert (run.verdict, conversion.verdict) == ("risky", "risky")
+    assert out.stat().st_size < path.stat().st_size / 4
+
+
+def test_weights_that_no_scheme_can_round_leave_the_verdict_open(tmp_path):
+    text = f"{SIGNATURE} {{ fused = com.microsoft.FusedMatMul(x, inner) y = MatMul(fused, w) }}"
+    run = ns.trace(written(tmp_path / "f.onnx", text, inner=normal(64, 64), w=normal(64, 64)), {"x": X}, "W8A8")
+    assert (run.verdict, [entry.name for entry in run.skipped]) == ("risky", ["FusedMatMul in fused"])
+    assert "50% of the bytes" in run.skipped[0].reason
 
 
 def test_one_input_among_many_is_enough_to_find_it(tmp_path):

@@ -212,6 +212,17 @@ def test_asking_for_speed_trades_error_for_the_faster_kernel(tmp_path, monkeypat
     assert not ns.quantize(path, tmp_path / "too_fast.onnx", size=42_000, max_time=0.1, inputs=TOKENS).met
 
 
+def test_one_format_throughout_is_taken_where_every_mix_breaks_the_chain_of_integers(tmp_path, monkeypatch):
+    def time_by_chain(exporter, file, batches, scratch):
+        graph = onnx.load(file).graph
+        has_floats = "table" in {tensor.name for tensor in graph.initializer}
+        return 1.1 if has_floats or [node.op_type for node in graph.node].count("MatMulInteger") < 2 else 0.5
+
+    monkeypatch.setattr("numstab_core.exporters.onnx.onnx_exporter.OnnxExporter.time_of", time_by_chain)
+    result = ns.quantize(mlp(tmp_path / "m.onnx"), tmp_path / "q.onnx", max_time=0.9, inputs=TOKENS)
+    assert (result.met, result.time, set(result.formats.values())) == (True, 0.5, {"int8:channel"})
+
+
 SHARED = """g (int64[1, 48] ids, bool take) => (float[1, 48, 200] y, int64[1, 48, 1] labels) {
     embed = Gather(table, ids)
     hidden = If(take) <

@@ -263,7 +263,7 @@ def test_a_score_that_is_near_zero_for_one_input_does_not_inflate_the_estimate(t
         hidden = model.model(**batches[0]).last_hidden_state[0, -1]
         model.score.weight -= 0.9999 * (model.score.weight @ hidden) * hidden / hidden.square().sum()
     result = ns.quantize(model, tmp_path / "out", "int4:group32", inputs=batches, rounding="nearest")
-    assert 10 * np.log10(result.estimate / result.harm) == pytest.approx(0, abs=6)
+    assert -10 * np.log10(result.estimate) == pytest.approx(result.held_out.sqnr_db, abs=6)
 
 
 def test_layers_are_worked_on_side_by_side_in_order_and_torch_gets_its_threads_back():

@@ -15,6 +15,8 @@ from numstab_core.engine.quantised_layers import Layer, LayerKind
 
 FOLDED_ACTIVATIONS = ("Relu", "Clip")  # an integer kernel does their work, since its grid clips as they do
 _SHORTEST_SIDE = 8  # of an embedding. A smaller table, such as that of token types, would save nothing.
+_OTHER_PRODUCTS = ("MatMul", "Gemm", "Einsum", "LSTM", "GRU", "RNN")  # whose weights may belong to no layer
+_NOTED_SHARE = 0.01  # of the bytes
 _FOUND: WeakKeyDictionary[Graph, dict[str, "GraphLayer"]] = WeakKeyDictionary()  # finding them reads every weight
 
 
@@ -85,7 +87,7 @@ def _find_layers(graph: Graph) -> dict[str, GraphLayer]:
 def _layout_of(node: Node) -> WeightLayout | None:
     """How the node reads its weight. None if it is no op that can be quantised."""
     if node.proto.domain:
-        return None
+        return WeightLayout.COLUMNS if (node.proto.domain, node.op) == ("com.microsoft", "Attention") else None
     if node.op == "Gemm" and not node.attribute("transA"):
         return WeightLayout.ROWS if node.attribute("transB") else WeightLayout.COLUMNS
     if node.op in ("MatMul", "ConvTranspose"):
@@ -112,6 +114,26 @@ def _kind_of(node: Node) -> LayerKind:
         return LayerKind.CONVOLUTION
     module = node.scope or ".".join(node.name.split("/")[1:-1])  # exporters name a node as in /lm_head/MatMul
     return LayerKind.HEAD if name_guesses.is_in_head(module) else LayerKind.LINEAR
+
+
+def outside_layers(graph: Graph) -> tuple[float, Node] | None:
+    """The share of the bytes in matrices that belong to no layer, and a node that reads the largest. None if few."""
+    in_layers = {layer.constant for layer in layers_of(graph).values()}
+    others = {
+        name: values.nbytes
+        for name, values in graph.weights.items()
+        if name not in in_layers and any(map(_may_multiply, graph.readers_of_copies(name))) and values.ndim > 1
+    }
+    share = sum(others.values()) / graph.bytes if others else 0.0
+    if share < _NOTED_SHARE:
+        return None
+    readers = graph.readers_of_copies(max(others, key=others.__getitem__))
+    return share, min(filter(_may_multiply, readers), key=lambda node: node.name)
+
+
+def _may_multiply(node: Node) -> bool:
+    """Whether other tools might quantise its weights. They leave alone a table that is only sliced or added."""
+    return bool(node.proto.domain) or node.op in _OTHER_PRODUCTS
 
 
 def unquantised_nodes(graph: Graph, precision: Precision) -> tuple[str, ...]:

@@ -14,6 +14,7 @@ from numstab_core.engine.ops.op_records import Intermediate
 
 _Measure = Callable[[Node, Sequence[Value]], Iterator[Intermediate]]
 
+_DIVISION_BY_ZERO = Intermediate("inverse deviation", math.inf, is_in_every_kernel=False)
 _MOST_OPERANDS = 8  # that are looked at
 _QUERIES_AT_ONCE = 256  # so that a long input's scores fit in memory
 # onnxruntime's own ops that hold nothing larger than their operands and results, or hold it to no effect.
@@ -34,7 +35,7 @@ def intermediates_of(node: Node, operands: Sequence[Value]) -> tuple[Intermediat
         return ()
     with np.errstate(all="ignore"):
         measured = measure(node, [*operands, *[None] * _MOST_OPERANDS])
-        return tuple(value for value in measured if math.isfinite(value.peak))
+        return tuple(value for value in measured if math.isfinite(value.peak) or value is _DIVISION_BY_ZERO)
 
 
 def has_unknown_intermediates(node: Node) -> bool:
@@ -47,45 +48,53 @@ def _sum_of(*terms: Value) -> NDArray[Any]:
     return np.asarray(sum(term for term in terms if term is not None))
 
 
-def _mean_square(values: NDArray[Any], first_axis: int) -> Intermediate:
+def _vanishing(node: Node, values: NDArray[Any], axes: Sequence[int]) -> Iterator[Intermediate]:
+    """A norm divides by zero if its epsilon and some row's variance both underflow in fp16."""
+    if not np.float16(node.attribute("epsilon", 1e-5)) and not np.float16(values.var(tuple(axes), np.float64).min()):
+        yield _DIVISION_BY_ZERO
+
+
+def _mean_square(node: Node, values: NDArray[Any], first_axis: int) -> Iterator[Intermediate]:
     """Kernels take the mean's square off afterwards. The optimiser gives them any norm that follows an Add."""
     axes = tuple(range(first_axis % values.ndim, values.ndim))
-    return Intermediate("variance", peak_of(np.square(values, dtype=np.float64).mean(axes)), is_in_every_kernel=False)
+    yield Intermediate("variance", peak_of(np.square(values, dtype=np.float64).mean(axes)), is_in_every_kernel=False)
+    yield from _vanishing(node, values, axes)
 
 
-def _variance(values: NDArray[Any], axes: Sequence[int]) -> Intermediate:
-    return Intermediate("variance", peak_of(values.var(tuple(axes), np.float64)), is_in_every_kernel=False)
+def _variance(node: Node, values: NDArray[Any], axes: Sequence[int]) -> Iterator[Intermediate]:
+    yield Intermediate("variance", peak_of(values.var(tuple(axes), np.float64)), is_in_every_kernel=False)
+    yield from _vanishing(node, values, axes)
 
 
 def _layer_norm(node: Node, operands: Sequence[Value]) -> Iterator[Intermediate]:
-    yield _mean_square(operands[0], node.attribute("axis", -1))
+    return _mean_square(node, operands[0], node.attribute("axis", -1))
 
 
-def _norm_of_sum(total: NDArray[Any]) -> Iterator[Intermediate]:
+def _norm_of_sum(node: Node, total: NDArray[Any]) -> Iterator[Intermediate]:
     yield Intermediate("sum", peak_of(total), is_in_every_kernel=True)
-    yield _mean_square(total, first_axis=-1)
+    yield from _mean_square(node, total, first_axis=-1)
 
 
 def _skip_norm(node: Node, operands: Sequence[Value]) -> Iterator[Intermediate]:
     bias = operands[4 if node.op == "SkipLayerNormalization" else 3]  # the simplified form has no beta before it
-    return _norm_of_sum(_sum_of(operands[0], operands[1], bias))
+    return _norm_of_sum(node, _sum_of(operands[0], operands[1], bias))
 
 
 def _embedding_norm(node: Node, operands: Sequence[Value]) -> Iterator[Intermediate]:
     ids, segment_ids, words, positions, segments = operands[:5]
     position_ids = np.arange(ids.shape[1]) if operands[8] is None else operands[8]
-    has_segments = segment_ids is not None and segments is not None
-    return _norm_of_sum(_sum_of(words[ids], positions[position_ids], segments[segment_ids] if has_segments else None))
+    of_segments = segments[segment_ids] if segment_ids is not None and segments is not None else None
+    return _norm_of_sum(node, _sum_of(words[ids], positions[position_ids], of_segments))
 
 
 def _group_norm(node: Node, operands: Sequence[Value]) -> Iterator[Intermediate]:
     """In InstanceNormalization, each channel is a group."""
     values = operands[0]
-    yield _variance(values.reshape(len(values), node.attribute("num_groups", values.shape[1]), -1), axes=[2])
+    return _variance(node, values.reshape(len(values), node.attribute("num_groups", values.shape[1]), -1), axes=[2])
 
 
 def _mean_variance_norm(node: Node, operands: Sequence[Value]) -> Iterator[Intermediate]:
-    yield _variance(operands[0], node.attribute("axes", [0, *range(2, operands[0].ndim)]))
+    return _variance(node, operands[0], node.attribute("axes", [0, *range(2, operands[0].ndim)]))
 
 
 def _unit_norm(node: Node, operands: Sequence[Value]) -> Iterator[Intermediate]:

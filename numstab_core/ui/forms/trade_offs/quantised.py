@@ -116,7 +116,7 @@ class QuantisedPlanner:
             )
         if self._written:
             result = self._written.result
-            point = (result.bytes, result.harm)
+            point = (result.bytes, scores.harm_in(result.held_out))
             sentence = f"**{headline(result)}** numstab wrote it, and {how_it_ran(result.runtime)}."
             sentence += f" It has {format_counts(result.formats.values(), 'layer')}."
             if result.held_out.shortfall:
@@ -133,7 +133,7 @@ class QuantisedPlanner:
         if running_verdict(self._view.answer, "fp16") is Verdict.UNSAFE and self._kind is FileKind.FOLDER:
             sentence += " **Do not load it as float16**, in which this model is unsafe."
         notes += self._written.result.notes if self._written else scores.notes
-        measured = [(model.result.bytes, model.result.harm) for model in self._search.models]
+        measured = [(model.result.bytes, scores.harm_in(model.result.held_out)) for model in self._search.models]
         return Proposal(mix, f"{sentence} {_floor_sentence(scores, search)}", " ".join(notes), point, measured)
 
     def _as_budget(self, budget: ChosenBudget, scores: LayerScores) -> Budget:
