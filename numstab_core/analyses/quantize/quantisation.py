@@ -70,7 +70,7 @@ def size_sentence(result: Quantisation) -> str:
     sentence = f"{size}, from {size_text(result.stored_bytes)}, which is {result.overall_bits:.2f} bits per weight."
     if result.quantised_share < _NEARLY_ALL:
         sentence += f" {result.quantised_share:.0%} of the weights are quantised."
-        sentence += f" The layers that could be have {result.bits:.2f} bits on average."
+        sentence += f" All that can be quantised averages {result.bits:.2f} bits."
     return sentence
 
 
