@@ -14,7 +14,7 @@ from support.timing import best_of, print_table
 import numstab_core as ns
 
 MODEL = "distilbert/distilgpt2"
-PROMPTS, WORDS = 1000, 50
+PROMPTS, WORDS = 400, 30
 GIGABYTES = 2
 
 
@@ -37,7 +37,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, cluster_of(1) as one, cluster_of(2) as two:
         checkpoint, prompts = dense(Path(folder, "model"), GIGABYTES), write_prompts(Path(folder, "prompts.txt"))
         tasks = {
-            f"scan of {GIGABYTES} GB": (3, partial(ns.scan, checkpoint, "fp16,fp8_e4m3,int8:channel")),
+            f"scan of {GIGABYTES} GB": (2, partial(ns.scan, checkpoint, "fp16,int8:channel")),
             f"trace of {PROMPTS:,} prompts": (1, partial(ns.trace, MODEL, data=prompts)),
         }
         for cluster in (one, two):  # so that the workers have imported everything

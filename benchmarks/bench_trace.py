@@ -1,25 +1,34 @@
-"""One recipe and format on distilgpt2 at 128 tokens, blame included, in fp32 forward passes. Linux only."""
+"""A whole trace of 32 built-in prompts, blame included, in plain fp32 passes over them."""
 
-import resource
 from functools import partial
 
 import torch
+import transformers
 from support.timing import best_of, print_table
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import numstab_core as ns
+from numstab_core.models.inputs.built_in_texts import PROSE
 
-MODEL = "distilbert/distilgpt2"
-TEXT = "Floating point numbers have limited precision, so small rounding errors can accumulate in deep networks. "
+MODELS = ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M")
+PROMPTS = 32
+
+
+@torch.no_grad()
+def plain_pass(model, batches):
+    for batch in batches:
+        model(**batch)
+
 
 if __name__ == "__main__":
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    inputs = {"input_ids": AutoTokenizer.from_pretrained(MODEL)(TEXT * 9, return_tensors="pt").input_ids[:, :128]}
-    inputs["use_cache"] = False
-    traces = {
-        f"{r} {f}": partial(ns.trace, model, inputs, f, r) for r in ("cast", "autocast") for f in ("fp16", "bf16")
-    }
-    times = best_of(4, forward=torch.no_grad()(partial(model, **inputs)), **traces)
-    rows = [(name, f"{seconds:.2f} s", f"{seconds / times['forward']:.1f}") for name, seconds in times.items()]
-    print_table("Trace cost (target: at most 8 forward passes)", ("run", "time", "forward passes"), rows)
-    print(f"\nPeak memory of the process: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.1f} GB")
+    transformers.logging.disable_progress_bar()
+    rows = []
+    for name in MODELS:
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        ids = (tokenizer(entry.text, return_tensors="pt").input_ids for entry in PROSE[:PROMPTS])
+        batches = [{"input_ids": each, "use_cache": False} for each in ids]
+        times = best_of(2, plain=partial(plain_pass, model, batches), trace=partial(ns.trace, model, batches))
+        rows.append(
+            (name, *(f"{seconds:.1f} s" for seconds in times.values()), f"{times['trace'] / times['plain']:.1f}")
+        )
+    print_table("A trace in fp16 (target: 3 passes)", ("model", "plain pass", "trace", "passes"), rows)

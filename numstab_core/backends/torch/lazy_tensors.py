@@ -1,12 +1,14 @@
 """Weights that stay where and as they are stored, and are converted a piece at a time while an op uses them."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from numstab_core.backends.torch.fast_product import fast_product
+from numstab_core.backends.torch.kept_weights import converted_once
 from numstab_core.backends.torch.private import COPY_OP, empty_wrapper, tree_map, written_arguments
 from numstab_core.base.errors import NumstabError
 
@@ -194,4 +196,5 @@ def _pieces(matrix: LazyTensor, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
     """Converts the rows of the matrix's source a few at a time. Gives each piece with the rows that it covers."""
     count = max(_PIECE // max(rows.shape[1], 1), _FEWEST_ROWS)
     for start in range(0, len(rows), count):
-        yield slice(start, start + count), matrix.converted(rows[start : start + count])
+        part = rows[start : start + count]
+        yield slice(start, start + count), converted_once(part, tuple(matrix.steps), partial(matrix.converted, part))

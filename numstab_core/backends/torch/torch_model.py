@@ -1,6 +1,7 @@
 """A torch module as the engine runs it: at full precision, and under a Precision."""
 
 import math
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from numstab_core.backends.backend import AdaptInputs, BackendModel
 from numstab_core.backends.torch.calibration import calibration_of
-from numstab_core.backends.torch.devices import dtype_of
+from numstab_core.backends.torch.devices import dtype_of, free_bytes
 from numstab_core.backends.torch.failures import at_full_precision, execute, raised_in
 from numstab_core.backends.torch.interception.calibrating import Calibrator
 from numstab_core.backends.torch.interception.intercept import Interceptor
@@ -19,8 +20,17 @@ from numstab_core.backends.torch.interception.keeping import ValueKeeper
 from numstab_core.backends.torch.interception.reference import Keeping
 from numstab_core.backends.torch.interception.watching import PeakWatcher
 from numstab_core.backends.torch.interception.weight_usage import WeightUsage
+from numstab_core.backends.torch.kept_weights import KeptWeights
 from numstab_core.backends.torch.lazy_tensors import LazyTensor
-from numstab_core.backends.torch.memory import COPIED_BYTES, ResourceForecast, RunOptions, can_copy, checked_forecast
+from numstab_core.backends.torch.memory import (
+    COPIED_BYTES,
+    CPU,
+    ResourceForecast,
+    RunOptions,
+    can_copy,
+    checked_forecast,
+    positions_in,
+)
 from numstab_core.backends.torch.own_types import (
     copier,
     input_dtype,
@@ -52,6 +62,7 @@ from numstab_core.engine.executable import Cost, Execution, Generate, Generated,
 from numstab_core.engine.precision import Precision
 from numstab_core.engine.quantised_layers import Calibration, Layer
 from numstab_core.engine.schemes import Scheme
+from numstab_core.engine.tracing.worst_batches import MOST_POSITIONS
 from numstab_core.numerics.formats import FP32, FP64, MODEL_FORMATS, TF32, Format
 from numstab_core.results.vocabulary import Recipe
 
@@ -83,6 +94,7 @@ class TorchModel(BackendModel):
         self.reference_format = self.options.reference
         self.wide_dtype = dtype_of(self.reference_format)
         self._writes_weights = False
+        self._kept_weights: Callable[[], KeptWeights | None] = lambda: None  # a weak reference, as the runs own them
         self._takes_inputs_as_given: bool | None = None  # in its own types; found by trying
 
     def with_options(self, options: RunOptions) -> Self:
@@ -183,9 +195,19 @@ class TorchModel(BackendModel):
             running = module
             return Execution(outputs)
 
+        kept = self.kept_weights(batches)
         for number, batch in enumerate(batches, 1):
             which = f"input {number:,} of these {len(batches):,}" if len(batches) > 1 else "these inputs"
-            yield self.attempt(partial(run_one, batch), which)
+            yield kept.used_by(partial(self.attempt, partial(run_one, batch), which))
+
+    def kept_weights(self, batches: Sequence[Batch]) -> KeptWeights:
+        """Where a run of these batches keeps converted weights. Runs that take turns share one place."""
+        has_short_batches = len(batches) > 1 and max(map(positions_in, batches)) <= MOST_POSITIONS
+        if not has_short_batches or stored_bytes(self.wide_module) > COPIED_BYTES:
+            return KeptWeights(room=0)
+        kept = self._kept_weights() or KeptWeights(room=min(COPIED_BYTES, free_bytes(CPU) // 4))
+        self._kept_weights = weakref.ref(kept)
+        return kept
 
     def calibrate(self, batches: Sequence[Batch], schemes: Sequence[Scheme]) -> tuple[list[Layer], Calibration]:
         calibrator = Calibrator()
@@ -260,9 +282,10 @@ class TorchCandidate:
 
     def run(self, batches: Sequence[Batch]) -> Iterator[Execution]:
         module = self.build_module()
+        arithmetic, kept = self.model.arithmetic_of(self.precision), self.model.kept_weights(batches)
         for batch in batches:
             workload = Workload(module, self.batches_for([batch]), call=self.call)
-            yield run_watching_peaks(workload, self.model.arithmetic_of(self.precision), self.model.device)
+            yield kept.used_by(partial(run_watching_peaks, workload, arithmetic, self.model.device))
 
     def generate(self, batches: Sequence[Batch], generate: Generate) -> list[Generated] | Raised | None:
         model = self.model

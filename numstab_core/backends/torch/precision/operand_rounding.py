@@ -1,6 +1,7 @@
-"""Rounds the operands of quantised layers as their ops run, so that no rounded copy of the model is ever held."""
+"""Rounds the operands of quantised layers as their ops run, so that no rounded copy of a large model is held."""
 
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from numstab_core.backends.torch.interception.intercept import Call
 from numstab_core.backends.torch.interception.products import CacheUses, Factor, WeightUse, WeightUses
+from numstab_core.backends.torch.kept_weights import converted_once
 from numstab_core.backends.torch.layer_discovery import by_token, rows_first
 from numstab_core.backends.torch.lazy_tensors import LazyTensor, in_memory, offset_of
 from numstab_core.engine.precision import LayerFormats, Operand, Precision, WeightLayout
@@ -73,9 +75,12 @@ class LayerRounder:
         if use.is_computed:
             return rounded_weight(use.weight.contiguous(), formats)
         if use.name not in self._held:
-            if isinstance(use.weight, LazyTensor):
+            weight, round_it = use.weight, partial(rounded_weight, use.weight, formats)
+            if isinstance(weight, LazyTensor):
                 self._held = dict(list(self._held.items())[1 - _MOST_HELD :])
-            self._held[use.name] = rounded_weight(use.weight, formats)
+                how = (*weight.steps, formats.weights, formats.form, formats.rounded_in)
+                round_it = partial(converted_once, weight.source, how, round_it)
+            self._held[use.name] = round_it()
         view = call.operands[use.place]
         offset = offset_of(view) - offset_of(use.weight)
         return self._held[use.name].as_strided(view.shape, view.stride(), offset)

@@ -1,0 +1,35 @@
+"""A small model's weights are converted once for all its batches, and that changes no figure."""
+
+import pytest
+import torch
+
+import numstab_core as ns
+from numstab_core.backends.torch import kept_weights, torch_model
+
+DTYPES = [torch.float16, torch.float64, torch.bfloat16]
+
+
+@pytest.mark.parametrize("format", ["fp16", "int4:group32"])
+def test_keeping_them_saves_conversions_and_changes_nothing(format, monkeypatch):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.ReLU(), torch.nn.Linear(256, 256))
+    batches = list(torch.randn(12, 4, 256))
+    conversions = []
+    converted = kept_weights.KeptWeights.converted
+
+    def counting(kept, source, how, convert):
+        return converted(kept, source, how, lambda: conversions.append(how) or convert())
+
+    monkeypatch.setattr(kept_weights.KeptWeights, "converted", counting)
+    with_kept, few = ns.trace(model, batches, format), len(conversions)
+    monkeypatch.setattr(torch_model, "COPIED_BYTES", 0)
+    without = ns.trace(model, batches, format)
+    assert len(conversions) - few >= few + 2 * (len(batches) - 1)
+    assert (with_kept.details, with_kept.findings) == (without.details, without.findings)
+
+
+def test_it_keeps_no_more_than_it_has_room_for_and_tells_conversions_apart():
+    kept, weight = kept_weights.KeptWeights(room=24), torch.arange(4.0)
+    results = [kept.converted(weight, dtype, lambda dtype=dtype: weight.to(dtype)) for dtype in DTYPES * 2]
+    assert [result.dtype for result in results] == DTYPES * 2
+    assert [first is second for first, second in zip(results[:3], results[3:], strict=True)] == [True, False, True]
