@@ -1,7 +1,4 @@
-"""What surrounds the kernels: starting, compiling, many tensors, text, and comparing.
-
-The first rows are set against release 1, which is taken from git and run with the same libraries.
-"""
+"""What surrounds the kernels: starting, compiling, many tensors, text, and comparing."""
 
 import os
 import subprocess
@@ -18,9 +15,7 @@ from support.timing import best_of, print_table
 
 import numstab_core as ns
 
-ROOT, RELEASE_1 = Path(__file__).parents[1], "bd46747"
-TODAY = "from numstab_core.cli.main import run; run()"
-BEFORE = "from numstab_core.cli.main import app; app()"
+_COMMAND = "from numstab_core.cli.main import run; run()"
 _FIRST_OPENING = """
 import sys, time
 from numstab_core.service.requests import OpenRequest, SourceSpec
@@ -35,41 +30,35 @@ print(time.perf_counter() - start)
 """
 
 
-def command(tree: Path, program: str, *arguments: object, **settings: str) -> bytes:
+def command(program: str, *arguments: object, **settings: str) -> bytes:
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
     line = [sys.executable, "-c", program, *map(str, arguments)]
-    return subprocess.check_output(line, cwd=tree, env=environment | settings)
+    return subprocess.check_output(line, env=environment | settings)
 
 
 def row(work: str, ours: float, against: str, theirs: float, target: object) -> tuple[object, ...]:
     return work, f"{ours:.2f} s", against, f"{theirs:.2f} s", f"{ours / theirs:.2f}", target
 
 
-def starting(folder: Path, release: Path) -> list[tuple[object, ...]]:
+def fixed_costs(folder: Path) -> list[tuple[str, str]]:
     save_file({"weight": np.ones((64, 64), np.float32)}, tiny := folder / "tiny.safetensors")
-    times = best_of(
-        9,
-        scan=lambda: command(ROOT, TODAY, "scan", tiny),
-        help=lambda: command(ROOT, TODAY, "--help"),
-        before=lambda: command(release, BEFORE, "scan", tiny),
-    )
-    small = experts(folder / "small", 20)
-    cold, warm = (
-        float(command(ROOT, _FIRST_OPENING, small, way, NUMBA_CACHE_DIR=place, NUMSTAB_RESULTS=place))
-        for way in ("cold", "warm")
-        for place in [str(folder / way)]
-    )
+    times = best_of(9, scan=lambda: command(_COMMAND, "scan", tiny), help=lambda: command(_COMMAND, "--help"))
+    many, _ = measured("ns.scan(path)", experts(folder / "experts", 20_000), turns=5)
     return [
-        row("`numstab scan` of a tiny file", times["scan"], "release 1", times["before"], 0.5),
-        row("`numstab --help`", times["help"], "release 1's scan", times["before"], 0.2),
-        row("the dashboard's first scan, after its warm-up", warm, "without the warm-up", cold, "hidden"),
+        ("`numstab --help`, as a process", f"{times['help']:.2f} s"),
+        ("`numstab scan` of a tiny file, as a process", f"{times['scan']:.2f} s"),
+        ("a scan of 20,000 small tensors", f"{many:.2f} s"),
     ]
 
 
-def many_tensors(folder: Path, release: Path) -> tuple[object, ...]:
-    path = experts(folder / "experts", 20_000)
-    ours, before = (measured("ns.scan(path)", path, turns=5, tree=tree)[0] for tree in (ROOT, release))
-    return row("a scan of 20,000 small tensors", ours, "release 1", before, 0.2)
+def first_opening(folder: Path) -> tuple[object, ...]:
+    small = experts(folder / "small", 20)
+    cold, warm = (
+        float(command(_FIRST_OPENING, small, way, NUMBA_CACHE_DIR=place, NUMSTAB_RESULTS=place))
+        for way in ("cold", "warm")
+        for place in [str(folder / way)]
+    )
+    return row("the dashboard's first scan, after its warm-up", warm, "without the warm-up", cold, "hidden")
 
 
 def text(folder: Path, work: str, shape: tuple[int, int]) -> tuple[object, ...]:
@@ -100,12 +89,10 @@ def checkpoint(folder: Path) -> list[tuple[object, ...]]:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
-        (release := (folder := Path(name)) / "release").mkdir()
-        archive = subprocess.check_output(["git", "archive", RELEASE_1, "numstab_core"], cwd=ROOT)
-        subprocess.run(["tar", "-x"], input=archive, cwd=release, check=True)
+        folder = Path(name)
+        print_table("Fixed costs", ("work", "time"), fixed_costs(folder))
         rows = [
-            *starting(folder, release),
-            many_tensors(folder, release),
+            first_opening(folder),
             text(folder, "a scan of a CSV of a million cells", (10_000, 100)),
             text(folder, "a scan of one column of five million", (4_999_000, 1)),
             *checkpoint(folder),

@@ -16,10 +16,10 @@ print(seconds, re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[
 """
 
 
-def measured(statement: str, path: Path, turns: int = 2, tree: Path | None = None) -> tuple[float, float]:
-    """The best time, and the peak in MB with whatever is mapped at the time. `tree` holds another numstab."""
+def measured(statement: str, path: Path, turns: int = 2) -> tuple[float, float]:
+    """The best time, and the peak in MB with whatever is mapped at the time."""
     program = _PROGRAM.format(statement=statement, turns=turns)
-    seconds, kibibytes = subprocess.check_output([sys.executable, "-c", program, path], cwd=tree).split()
+    seconds, kibibytes = subprocess.check_output([sys.executable, "-c", program, path]).split()
     return float(seconds), int(kibibytes) * 1024 / 1e6
 
 

@@ -44,6 +44,14 @@ def test_version_2_opens_whole_and_is_written_again_under_the_same_keys(folder, 
     assert_has_all_of(stored_fields(tmp_path / folder.name), stored_fields(folder))
 
 
+def test_a_kept_graph_in_8_and_4_bits_keeps_its_time_and_its_wide_nodes():
+    answer = Store(VERSION_2).get(f"{9:024x}")
+    (model,) = answer.quantised_models
+    assert (model.settings.file_kind, model.result.made_up) == ("onnx", True)
+    assert (round(model.result.time, 2), model.result.fp32_nodes[0]) == (1.0, "/0/0.0/Conv")
+    assert all(group.times for group in answer.layer_scores[0].groups.values())
+
+
 def test_version_1_keeps_its_sensitivities_and_its_measured_mix():
     folder = HERE / "recent1" / ("0" * 24)
     stored = msgspec.msgpack.decode((folder / "answer.msgpack").read_bytes())
