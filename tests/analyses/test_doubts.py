@@ -56,8 +56,9 @@ def test_a_search_that_runs_out_of_runs_does_not_claim_to_have_tried_everything(
 
 
 @pytest.mark.parametrize(("batches", "is_said"), [(2, True), (4, True), (8, False)])
-def test_a_plan_says_when_few_inputs_were_held_out(batches, is_said, tmp_path):
-    found = ns.plan(rms_norm(tmp_path / "m.onnx", 1), [{"x": normal(4, 16, seed=seed)} for seed in range(batches)])
+def test_a_plan_says_when_few_inputs_were_held_out(batches, is_said):
+    torch.manual_seed(0)
+    found = ns.plan(torch.nn.Linear(16, 16), list(torch.randn(batches, 4, 16)), output_kind="values")
     assert (found.met, "may fail on the next input" in found.evidence) == (True, is_said)
 
 

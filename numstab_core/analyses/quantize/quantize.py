@@ -117,14 +117,14 @@ def open_for_quantizing(
     if output.is_one_file(path):
         raise NumstabError(f"A quantised model is a folder, a .gguf or an .onnx file, and {path.name} is none of them.")
     output.check_free(path)
+    if template and not output.is_gguf(path):
+        raise NumstabError("A template is for writing GGUF. End the destination's name in .gguf.")
+    if not is_graph(path):
+        check_libraries(for_gguf=output.is_gguf(path))
     if is_graph(path) != bool(graph_in(source.places, progress)):
         raise NumstabError("An ONNX model is written as an .onnx file, and no other model is. Export yours first.")
     if output.is_gguf(path):
         planning.check_before_loading(source, template, progress)
-    elif template:
-        raise NumstabError("A template is for writing GGUF. End the destination's name in .gguf.")
-    elif not is_graph(path):
-        check_libraries(for_gguf=False)
     return open_model(source, inputs, outputs, replace(QUANTIZE_RUN_OPTIONS, scheduler=scheduler), progress), path
 
 

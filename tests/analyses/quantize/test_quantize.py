@@ -13,7 +13,7 @@ import numstab_core as ns
 from numstab_core.analyses.quantize import calibration_data, quantize
 from numstab_core.analyses.quantize.budget import Budget
 from numstab_core.analyses.quantize.quantize_options import QuantizeSettings
-from numstab_core.analyses.trace import calibration
+from numstab_core.backends.torch import calibration
 from numstab_core.backends.torch.error_feedback import SecondMoments, rounded_with_feedback
 from numstab_core.backends.torch.side_by_side import side_by_side
 from numstab_core.base.progress import silent

@@ -86,12 +86,15 @@ class LayerSamples:
 
     def only(self, layer: Layer) -> "LayerSamples":
         """What it takes to read one layer's sample, which is little enough to send to a worker."""
-        name = layer.weight
         samples = copy.copy(self)
-        samples._files, samples._owners = {name: self._files[name]}, {}
-        samples._rows = defaultdict(list, {name: self._rows[name]} if self.has(name) else {})
-        samples._row_energies = {name: self._row_energies[name]} if has_vocabulary(layer) else {}
+        samples.forget_all_but(layer)
         return samples
+
+    def forget_all_but(self, layer: Layer) -> None:
+        name = layer.weight
+        self._files, self._owners = {name: self._files[name]}, {}
+        self._rows = defaultdict(list, {name: self._rows[name]} if self.has(name) else {})
+        self._row_energies = {name: self._row_energies[name]} if has_vocabulary(layer) else {}
 
     def has(self, name: str) -> bool:
         return name in self._rows
