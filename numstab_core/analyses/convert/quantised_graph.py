@@ -8,7 +8,6 @@ from numstab_core.analyses.convert.conversion import Conversion
 from numstab_core.analyses.convert.verdict_notes import verdict_notes
 from numstab_core.backends.onnx.onnx_model import OnnxModel
 from numstab_core.backends.onnx.quantised.layers import layers_of, unquantised_nodes
-from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, stage_progress
 from numstab_core.engine.judge import judge
 from numstab_core.engine.precision import IN_FP32, Precision
@@ -18,7 +17,7 @@ from numstab_core.exporters.exporter import evaluate_written
 from numstab_core.exporters.onnx.graph_writer import file_bytes
 from numstab_core.exporters.onnx.layer_forms import formats_in_onnx, stored_format, unquantised_notes, weight_format
 from numstab_core.exporters.onnx.onnx_exporter import OnnxExporter
-from numstab_core.exporters.onnx.writable_formats import RUNTIME, time_sentence
+from numstab_core.exporters.onnx.writable_formats import RUNTIME, nothing_to_quantise, time_sentence
 from numstab_core.files.writers.destination import draft_for, scratch_folder_in
 from numstab_core.models.inputs.hold_out import hold_out
 from numstab_core.models.sources.loaded_model import LoadedModel
@@ -84,5 +83,5 @@ def _precision_for(original: OnnxModel, model: LoadedModel, by_pattern: Mapping[
         if scheme and weight_format(layer, scheme):
             formats[name] = formats_in_onnx(layer, original.graph, scheme, calibration)
     if not formats:
-        raise NumstabError(f"{model.label} has no MatMul, Gemm, Conv or Gather with stored floats left to quantise.")
+        raise nothing_to_quantise(model.label)
     return replace(IN_FP32, layers=formats)

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import accumulate
 
 from numstab_core.backends.onnx.cast_plan import CastPlan
 from numstab_core.backends.onnx.experiments import RUINED, ScoredExperiments
@@ -14,7 +13,7 @@ from numstab_core.backends.onnx.quantised.lining_up import QuantisedPairs, nodes
 from numstab_core.backends.onnx.running.interpreter import NodeStep
 from numstab_core.backends.onnx.running.kernels import NodeError, Value
 from numstab_core.backends.onnx.running.pairing import patched_values
-from numstab_core.backends.torch.memory import positions_in
+from numstab_core.backends.torch.memory import first_that_fit
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.phrases import counted
 from numstab_core.engine.batch_metrics import BatchMetrics, pool_batches
@@ -29,8 +28,7 @@ def inputs_for_shares(batches: Sequence[Batch], worst: Batch) -> list[Batch]:
     """The worst batch, and a few from all over the data, since one input's shares are partly chance."""
     others = [batch for batch in batches if batch is not worst]
     spread = [worst, *others[:: max(len(others) // (_MOST_INPUTS - 1), 1)]][:_MOST_INPUTS]
-    fitting = sum(total <= _MOST_POSITIONS for total in accumulate(map(positions_in, spread)))
-    return spread[: max(fitting, 1)]
+    return first_that_fit(spread, _MOST_POSITIONS)
 
 
 class QuantisedNodes:

@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 
-from numstab_core.backends.torch.memory import positions_in
+from numstab_core.backends.torch.memory import first_that_fit, positions_in
 from numstab_core.backends.torch.tree import tensors_in
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError
@@ -64,6 +63,4 @@ def _rows_of(batch: Batch) -> list[Batch]:
 def thinned(batches: list[Batch], most_positions: int) -> list[Batch]:
     """As many as fit, and at least one. They come from all over the data, since its start may be of one kind."""
     step = max(sum(map(positions_in, batches)) // most_positions, 1)
-    spread = batches[::step]
-    fitting = sum(total <= most_positions for total in accumulate(map(positions_in, spread)))
-    return spread[: max(fitting, 1)]
+    return first_that_fit(batches[::step], most_positions)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -75,6 +76,12 @@ def positions_in(batch: Batch) -> int:
     inputs = [(name, value) for name, value in batch.kwargs.items() if not name_guesses.is_mask_input(name)]
     inputs.append(("", batch.args))
     return max((_positions_of(name, tensor) for name, value in inputs for tensor in tensors_in(value)), default=0)
+
+
+def first_that_fit(batches: Sequence[Batch], most_positions: int) -> list[Batch]:
+    """The first batches, up to that many positions in all. There is always at least one."""
+    fitting = sum(total <= most_positions for total in accumulate(map(positions_in, batches)))
+    return list(batches[: max(fitting, 1)])
 
 
 def _positions_of(input_name: str, tensor: Tensor) -> int:

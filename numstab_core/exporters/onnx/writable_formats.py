@@ -39,3 +39,7 @@ def uses_integer_kernels(scheme: Scheme) -> bool:
 
 def time_sentence(time: float) -> str:
     return f"On this processor, it takes {time:.2f} of fp32's time."
+
+
+def nothing_to_quantise(label: str) -> NumstabError:
+    return NumstabError(f"{label} has no MatMul, Gemm, Conv or Gather with stored floats left to quantise.")

@@ -58,7 +58,7 @@ def trace(request: TraceRequest, access: Access, progress: Progress) -> Answer:
 def find_fix(request: PlanRequest, access: Access, progress: Progress) -> Answer:
     budget = BudgetOptions(request.max_kl, request.min_sqnr_db)
     files = files_of_model(request.subject, access)
-    run_options = plan_run_options("cpu")
+    run_options = plan_run_options(None)
     model = open_requested_model(
         request.subject, request.inputs, InputOptions(apart=True), run_options, access, progress
     )

@@ -84,7 +84,11 @@ def test_a_loss_of_precision_is_mended_by_the_few_nodes_that_make_it(tmp_path):
 )
 def test_each_exported_failure_gets_a_fix_that_real_fp16_bears_out(tmp_path, case):
     path, inputs = exported(tmp_path / "model.onnx", *case())
-    assert fixed(path, [inputs])[1] > 30
+    scaled = [
+        {name: x * np.float32(gain) if x.dtype == np.float32 else x for name, x in inputs.items()}
+        for gain in np.linspace(0.9, 1, 8)
+    ]
+    assert fixed(path, scaled)[1] > 30
 
 
 def test_a_fix_that_fails_on_the_held_out_input_is_not_met(tmp_path):
@@ -156,6 +160,16 @@ def test_a_graph_that_rounds_to_whole_numbers_needs_eight_real_inputs(tmp_path):
     assert not too_few.met
     assert "at least 8 real inputs, and there are 2" in str(too_few)
     assert {check.status for check in too_few.checks} == {"passed", "open"}
+    assert ns.plan(path, inputs).met
+
+
+def test_inputs_that_cannot_be_varied_are_too_few(tmp_path):
+    text = "g (uint8[1, 16] pixels) => (float[1, 16] y) { x = Cast<to = 1>(pixels) y = MatMul(x, w) }"
+    path = written(tmp_path / "m.onnx", text, w=normal(16, 16))
+    inputs = [{"pixels": np.random.default_rng(seed).integers(0, 255, (1, 16), np.uint8)} for seed in range(8)]
+    too_few = ns.plan(path, inputs[:3])
+    assert not too_few.met
+    assert "at least 8 real inputs, and there are 3" in str(too_few)
     assert ns.plan(path, inputs).met
 
 

@@ -40,18 +40,20 @@ def with_enough_inputs(model: LoadedModel, graph_model: OnnxModel) -> tuple[Load
     elif step is None:
         more, what = list(_variations(given, declared)), "variations of them"
     else:
-        reason = (
-            f"{step.site} rounds to whole numbers, so the error differs much from input to input. It takes at least "
-            f"{ENOUGH_INPUTS} real inputs, and there {'is' if len(given) == 1 else 'are'} {len(given)}"
-        )
-        return model, Skipped("Whether it holds on other inputs", reason, unread=1)
+        why = f"{step.site} rounds to whole numbers, so the error differs much from input to input"
+        return model, _too_few(len(given), why)
 
     usable = (batch for batch in distinct([*given, *more])[len(given) :] if _runs(batch, model))
     added = list(islice(usable, ENOUGH_INPUTS - len(given)))
-    if not added:
-        return model, None
+    if len(given) + len(added) < ENOUGH_INPUTS:
+        return model, _too_few(len(given), "numstab cannot make enough others like them")
     note = f"To the {counted(len(given), 'input')} that it had, numstab added {len(added)} more: {what}."
     return replace(model, batches=(*given, *added), batch_labels=(), notes=(*model.notes, note)), None
+
+
+def _too_few(count: int, why: str) -> Skipped:
+    reason = f"{why}. It takes at least {ENOUGH_INPUTS} real inputs, and there {'is' if count == 1 else 'are'} {count}"
+    return Skipped("Whether it holds on other inputs", reason, unread=1)
 
 
 def _step_on_data(graph: Graph) -> Node | None:

@@ -12,7 +12,6 @@ from numstab_core.analyses.quantize.scores import LayerGroup, LayerScores
 from numstab_core.backends.onnx.onnx_model import OnnxModel
 from numstab_core.backends.onnx.quantised.layers import GraphLayer, layers_of
 from numstab_core.backends.onnx.quantised.rounding import RoundedLayer
-from numstab_core.base.errors import NumstabError
 from numstab_core.engine.precision import IN_FP32, LayerFormats, Precision
 from numstab_core.engine.quantised_layers import Calibration, Layer, quantised_names, refitted_notes
 from numstab_core.engine.schemes import Scheme
@@ -20,7 +19,7 @@ from numstab_core.exporters.onnx.graph_writer import file_bytes
 from numstab_core.exporters.onnx.layer_forms import formats_in_onnx, stored_format, unquantised_notes, weight_format
 from numstab_core.exporters.onnx.onnx_exporter import OnnxExporter
 from numstab_core.exporters.onnx.quantised_graph import layer_bytes
-from numstab_core.exporters.onnx.writable_formats import RUNTIME
+from numstab_core.exporters.onnx.writable_formats import RUNTIME, nothing_to_quantise
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.numerics.formats import FP32
 from numstab_core.results.outcome import Outcome
@@ -55,9 +54,7 @@ class OnnxContainer:
             if all(layer.name in chosen for layer in layers) and self._schemes_for(layers)
         }
         if not self.groups:
-            raise NumstabError(
-                f"{model.label} has no MatMul, Gemm, Conv or Gather with stored floats left to quantise."
-            )
+            raise nothing_to_quantise(model.label)
 
     def _schemes_for(self, layers: list[GraphLayer]) -> dict[str, Scheme]:
         schemes = self._settings.schemes.items()
