@@ -48,6 +48,20 @@ def test_an_exact_cast_loses_nothing():
     assert (row["bytes_before"], row["bytes_after"]) == (198, 396)
 
 
+@pytest.mark.parametrize("format", ["fp16", "int8:channel", "int8:tensor", "int8:block32x32", "nvfp4"])
+def test_a_ruined_slice_among_many_small_tensors_is_found_as_in_a_lone_one(format):
+    tensors = {f"{index}.weight": with_value(0.0, (slice(20), slice(20))) for index in range(20)}
+    tensors["3.weight"][:, 40] *= 1e-9
+    tensors["5.weight"][40] *= 1e-9
+    tensors["7.weight"][20, 20] = 1e-10
+
+    def ruined(scanned):
+        return {finding.message for finding in ns.scan(scanned, format).findings if finding.kind == "slice"}
+
+    assert ruined(tensors) == set().union(*(ruined({name: values}) for name, values in tensors.items()))
+    assert format == "nvfp4" or any("3.weight" in message and "column 40" in message for message in ruined(tensors))
+
+
 @pytest.mark.parametrize(
     ("values", "verdicts", "first", "number"),
     [

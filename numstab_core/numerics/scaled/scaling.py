@@ -275,22 +275,46 @@ def _damage(values: NDArray[Any], shape: tuple[int, ...], format: ScaledFormat) 
     return range_damage(read, shape, format, peak_of(read, 0, values.size), 0, values.size)
 
 
+def _needs_each_tensor_alone(format: ScaledFormat) -> bool:
+    return format.needs_rows or format.rule.has_tensor_scale
+
+
+def _as_one_piece(stack: NDArray[np.float32], shape: tuple[int, ...], format: ScaledFormat) -> Piece:
+    """A stack of small tensors with its scales. No block reaches past a row, so those are its tensors' own."""
+    width, block = format.blocks(shape)
+    values = stack.reshape(-1)
+    peaks = block_peaks(values, 0, width, block, element_limits(format.element, stack.dtype))
+    scales = format.rule.block_scales(peaks, format.element, 0.0).astype(stack.dtype, copy=False)
+    return Piece(0, values, scales, (0, width, block), format)
+
+
+def rounded_stack(stack: NDArray[np.float32], shape: tuple[int, ...], format: ScaledFormat) -> NDArray[Any]:
+    """Round each row of `stack`, a small tensor, to the format and back."""
+
+    def rounded_alone(values: NDArray[np.float32]) -> NDArray[Any]:
+        def read(start: int, stop: int) -> NDArray[np.float32]:
+            return values[start:stop]
+
+        return rounded_range(read, shape, format, peak_of(read, 0, values.size), 0, values.size)
+
+    if _needs_each_tensor_alone(format):
+        return np.stack([rounded_alone(values) for values in stack])
+    return _as_one_piece(stack, shape, format).rounded().reshape(stack.shape)
+
+
 def stack_damage(stack: NDArray[np.float32], shape: tuple[int, ...], format: ScaledFormat) -> NDArray[np.float64]:
     """What a format does to each row of `stack`, a small tensor. It gives a row for each field of RoundingDamage."""
-    if format.needs_rows or format.rule.has_tensor_scale:
+    if _needs_each_tensor_alone(format):
         damages = (_damage(values, shape, format) for values in stack)
         figures = [
             (damage.underflow, damage.max_abs_error, damage.max_rel_error, damage.noise.total, damage.noise.unit)
             for damage in damages
         ]
-    else:  # no block reaches past a row, so the stack's scales are those of its tensors
-        width, block = format.blocks(shape)
+    else:
+        whole = _as_one_piece(stack, shape, format)
         limits = element_limits(format.element, stack.dtype)
-        peaks = block_peaks(stack.reshape(-1), 0, width, block, limits)
-        all_scales = format.rule.block_scales(peaks, format.element, 0.0).reshape(len(stack), -1)
-        figures = [
-            _errors(values, scales, (0, width, block), limits) for values, scales in zip(stack, all_scales, strict=True)
-        ]
+        by_tensor = zip(stack, whole.scales.reshape(len(stack), -1), strict=True)
+        figures = [_errors(values, scales, whole.geometry, limits) for values, scales in by_tensor]
     underflow, max_error, max_relative, noise, unit = np.array(figures).T
     overflow = np.zeros(len(stack))
     return np.array([overflow, underflow, max_error, max_relative, noise * unit**2])

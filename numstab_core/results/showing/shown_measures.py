@@ -198,7 +198,7 @@ def telling_measure(table: pd.DataFrame, thresholds: Thresholds) -> Measure:
 def with_peak_change(table: pd.DataFrame) -> pd.DataFrame:
     """Add the `peak_change` column to a table with steps. It needs all of a tensor's steps at once."""
     peaks = table["peak"].where(table["peak"] > 0)
-    by_step = table.sort_values("step", kind="stable")
+    by_step = table[["step", "name", "format", "rank"]].sort_values("step", kind="stable")
     first = peaks[by_step.index].groupby([by_step[key] for key in ("name", "format", "rank")]).transform("first")
     ratio = (peaks / first).fillna(1.0)
     return table.assign(peak_change=np.maximum(ratio, 1 / ratio))

@@ -90,8 +90,14 @@ def finding_title(finding: Finding) -> str:
 
 def worst_rows(table: pd.DataFrame, measure: Measure, most: int | None = None) -> pd.DataFrame:
     """Sort the rows from worst to best: by verdict, then by the measure, then by SQNR."""
-    level = pd.Index(list(Verdict)).get_indexer(pd.Index(table["verdict"]))
-    return table.iloc[np.lexsort((table["sqnr_db"].fillna(-np.inf), -measure.badness(table), -level))[:most]]
+    codes, verdicts = pd.factorize(table["verdict"], use_na_sentinel=False)
+    level = pd.Index(list(Verdict)).get_indexer(pd.Index(verdicts))[codes]
+    keys = np.array([-level, -measure.badness(table), table["sqnr_db"].fillna(-np.inf)])
+    rows = np.arange(len(table))
+    if most == 1:  # a sort of millions would be slow
+        for key in keys:
+            rows = rows[key[rows] == key[rows].min(initial=np.inf)]
+    return table.iloc[rows[np.lexsort(keys[::-1, rows])[:most]]]
 
 
 def ranked_ops(table: pd.DataFrame) -> pd.DataFrame:

@@ -49,6 +49,7 @@ from numstab_core.training.analysis.recordings import rank_files
 
 # The plain formats cost little more than one does, and choosing among them later then needs no second read.
 SCANNED_AT_ONCE = parse_targets(dict.fromkeys([*FORMATS, *USUAL_FORMATS]))
+_MANY_TENSORS = 5000  # with more, each format's rows and findings cost more than the read
 
 
 def open_files(request: OpenRequest, access: Access, progress: Progress) -> Answer:
@@ -60,7 +61,9 @@ def open_files(request: OpenRequest, access: Access, progress: Progress) -> Answ
     runs = _load_saved_runs(opened.saved_results)
     for index, (label, source) in enumerate(opened.sources.items()):
         stage = stage_progress(progress, index / len(opened.sources), (index + 1) / len(opened.sources))
-        runs[label] = scan_source(source, SCANNED_AT_ONCE, Thresholds(), progress=stage)
+        has_many = sum(len(checkpoint.tensors) for checkpoint in source.checkpoints) > _MANY_TENSORS
+        formats = parse_targets(USUAL_FORMATS) if has_many else SCANNED_AT_ONCE
+        runs[label] = scan_source(source, formats, Thresholds(), progress=stage)
     may_grow = not spec.upload and next(iter(runs.values())).kind == RunKind.TRAINING
     files = SourceFiles(
         stamps=opened.stamps,

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from numstab_core.files.storage.stored import read_stack
 from numstab_core.files.tensor import Tensor
@@ -47,6 +48,15 @@ class Stack:
     def nbytes(self) -> int:
         return self.size * 4
 
+    def read(self, start: int, stop: int) -> tuple[list[int], NDArray[np.float32]]:
+        """The positions of the members that begin in this range, and their values with a row for each."""
+        size = self.tensors[0].size
+        members = slice(-(-start // size), -(-stop // size))
+        if not self.tensors[members]:
+            return [], np.empty((0, size), np.float32)
+        values = flat_readonly(widen(read_stack(self.tensors[members])), np.float32)
+        return self.positions[members], values.reshape(-1, size)
+
 
 def stacks_of(tensors: Sequence[Tensor]) -> list[Stack]:
     """Group the tensors that are small and have many others like them. The rest are in no stack."""
@@ -69,11 +79,10 @@ def measure_stack(formats: tuple[Target, ...], stack: Stack, start: int, stop: i
     A member with an infinity, a NaN or a value near the largest of float32 is left out, for the general pass.
     """
     first = stack.tensors[0]
-    size, shape = first.size, first.shape
-    members = slice(-(-start // size), -(-stop // size))
-    if not stack.tensors[members]:
+    shape = first.shape
+    positions, values = stack.read(start, stop)
+    if not positions:
         return []
-    values = flat_readonly(widen(read_stack(stack.tensors[members])), np.float32).reshape(-1, size)
     lossy = tuple(format for format in formats if isinstance(format, Format) and not format.holds(FP32))
     summary = summarise_stack(values, lossy, matrix_shape(shape))
     for format in set(formats) - set(lossy):
@@ -82,7 +91,7 @@ def measure_stack(formats: tuple[Target, ...], stack: Stack, start: int, stop: i
         )
     ratios, channels = find_outliers(summary.row_peaks, summary.column_peaks)
     shared = _histograms(summary.exponents) | {
-        "position": np.array(stack.positions[members]),
+        "position": np.array(positions),
         "outlier_ratio": ratios,
         "outlier_channel": pa.array(channels),
     }
