@@ -47,19 +47,24 @@ def real_tensors_in(output: Any) -> NamedTensors:
     return list(_real_tensors(_without_auxiliary(output), "", frozenset()))
 
 
-def integer_outputs(output: Any, other: Any, as_floats: bool) -> tuple[NamedTensors, NamedTensors]:
-    """The parts of `output` that are labels or indices, and the same parts of `other`.
+def integers_in(output: Any, as_floats: bool = False) -> dict[str, Tensor]:
+    """The parts of an output that are labels or indices, each under its path.
 
     With `as_floats`, whole floats count too, if they are large enough for 16 bits to merge them.
     """
-    tensors = dict(_tensors(_without_auxiliary(output), "", frozenset()))
-    other_tensors = dict(_tensors(_without_auxiliary(other), "", frozenset()))
 
     def is_whole(tensor: Tensor) -> bool:
         has_integer_type = not (tensor.is_floating_point() or tensor.is_complex())
         return has_integer_type or (as_floats and _holds_indices(tensor))
 
-    names = [name for name, tensor in tensors.items() if name in other_tensors and is_whole(tensor)]
+    return {name: tensor for name, tensor in _tensors(_without_auxiliary(output), "", frozenset()) if is_whole(tensor)}
+
+
+def integer_outputs(output: Any, other: Any, as_floats: bool) -> tuple[NamedTensors, NamedTensors]:
+    """Those of `integers_in(output)` that `other` has too, and the same parts of `other`."""
+    tensors = integers_in(output, as_floats)
+    other_tensors = dict(_tensors(_without_auxiliary(other), "", frozenset()))
+    names = [name for name in tensors if name in other_tensors]
     return [(name, tensors[name]) for name in names], [(name, other_tensors[name]) for name in names]
 
 

@@ -63,3 +63,20 @@ def test_an_overflow_in_one_row_of_thousands_is_not_safe(tmp_path):
     assert run.details["output"]["sqnr_db"] > 30
     assert (run.verdict, run.details["first_divergence"]) == ("unsafe", "square")
     assert ns.trace(path, {"x": x}, output_kind="values").verdict == "unsafe"
+
+
+class Pyramid(nn.Module):
+    def __init__(self, wrap, first=1.0, levels=3):
+        super().__init__()
+        self.wrap, self.factors = wrap, (first, 2.0, 3.0)[:levels]
+
+    def forward(self, x):
+        return self.wrap([factor * x.tanh() for factor in self.factors])
+
+
+@pytest.mark.parametrize("wrap", [list, lambda levels: {"levels": levels}])
+@pytest.mark.parametrize(("change", "verdict"), [({}, "safe"), ({"first": -1.0}, "unsafe"), ({"levels": 2}, "risky")])
+def test_every_tensor_in_a_list_of_outputs_is_held_to_the_graphs(tmp_path, wrap, change, verdict):
+    x = torch.from_numpy(X["x"])
+    path, _ = exported(tmp_path / "model.onnx", Pyramid(list, **change), (x,))
+    assert ns.diff(Pyramid(wrap), path, x).verdict == verdict
