@@ -18,6 +18,7 @@ from numstab_core.engine import name_guesses
 from numstab_core.engine.precision import LayerFormats, Operand
 from numstab_core.engine.quantised_layers import Layer
 from numstab_core.files.quantised.config import ConfigSection, QuantisationConfig, config_in, section, sections
+from numstab_core.files.quantised.layouts import modelopt
 from numstab_core.files.sources.checkpoint import Checkpoint, Source, commonest_formats
 from numstab_core.models.sources import configs, stored_weights
 from numstab_core.numerics.rounding import widen
@@ -29,6 +30,7 @@ _ACTIVATION_SCALE = re.compile(
 )
 _SMOOTHING_ALGORITHMS = ("W8A8_SQ_PER_CHANNEL", "NVFP4_AWQ")
 _MODELOPT_INPUT_FORMATS = {
+    **dict.fromkeys(("FP8_PB_WO", "W8A16", "W4A16_AWQ", "W4A16_NVFP4", "W4A16_MXFP4")),  # they round only weights
     **dict.fromkeys(("FP8", "W4A8_MXFP4_FP8"), "fp8_e4m3:tensor"),
     "NVFP4": "nvfp4",
     "FP8_PER_CHANNEL_PER_TOKEN": "fp8_e4m3:channel",
@@ -122,6 +124,8 @@ def _declared_inputs(
                 inputs[layer.weight] = LayerFormats(weights=None, inputs=operand, form=layer.form.value)
         except NumstabError as error:
             unread_reasons["Its activations"] = str(error)
+    if any(group.get("output_activations") for group in sections(config.settings, "config_groups")):
+        unread_reasons["Its layers' results"] = "the config says that they are quantised, which numstab does not do"
     if config.settings.get("kv_cache_scheme") or config.settings.get("kv_cache_quant_algo"):
         unread_reasons["Its KV cache"] = (
             "the config says that it is quantised; test that with `numstab trace --kv-cache`"
@@ -133,11 +137,12 @@ def _format_of_inputs(config: QuantisationConfig, layer: Layer, module: nn.Modul
     """The name of the format that the config gives this layer's inputs. None if they are not quantised."""
     settings = config.settings
     if config.method == "modelopt":
-        layer_settings = section(section(settings, "quantized_layers"), layer.name) or settings
-        algorithm = str(layer_settings.get("quant_algo")).upper()
+        algorithm = str(modelopt.settings_for(layer.weight, settings).get("quant_algo")).upper()
         if algorithm in _SMOOTHING_ALGORITHMS:
             raise NumstabError(f"{algorithm} smooths them before it rounds them, which numstab does not do")
-        return _MODELOPT_INPUT_FORMATS.get(algorithm)
+        if algorithm not in _MODELOPT_INPUT_FORMATS:
+            raise NumstabError(f"numstab cannot tell from the config whether {layer.name} rounds them")
+        return _MODELOPT_INPUT_FORMATS[algorithm]
     if config.method in ("fp8", "fbgemm_fp8"):
         if settings.get("activation_scheme") == "static":
             return "fp8_e4m3:tensor"

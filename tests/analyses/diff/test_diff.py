@@ -200,6 +200,27 @@ def test_a_quantised_folder_has_the_kl_that_its_own_loader_gives(stored, tmp_pat
         assert (run.findings[0].kind, run.findings[0].name) == ("quantisation", f"{LAYERS}.1.mlp.down_proj")
 
 
+def test_activations_that_a_config_declares_are_rounded_or_hold_the_verdict(stored, tmp_path):
+    ns.convert(stored[0], tmp_path, "fp8_e4m3:channel")
+    config = json.loads((tmp_path / "config.json").read_text())
+
+    def diff_with(settings):
+        (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
+        return ns.diff(stored[0], tmp_path, INPUTS, risky_kl=1, unsafe_kl=2)
+
+    def modelopt(module):
+        layers = {module: {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}}
+        return {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+
+    settings = config["quantization_config"]
+    weights_alone = diff_with(settings)
+    by_a_parent = diff_with(modelopt(LAYERS))
+    assert "the activations in fp8_e4m3:token that it declares" in by_a_parent.evidence
+    assert by_a_parent.details["output"]["kl"] > weights_alone.details["output"]["kl"]
+    settings["config_groups"]["group_0"]["output_activations"] = {"num_bits": 4, "type": "int", "strategy": "token"}
+    assert (weights_alone.verdict, diff_with(settings).verdict) == ("safe", "risky")
+
+
 def test_wrong_weights_in_a_quantised_folder_are_no_quantisation_but_folded_scales_are(stored, tmp_path):
     def wrong(model):
         model.model.layers[0].mlp.up_proj.weight *= 1.1
@@ -233,6 +254,8 @@ class Outputs(nn.Linear):
         (lambda y: {"logits": y, "bbox": y * 2, "index": y.argmax(-1)}, "safe"),
         (lambda y: {"logits": y, "bbox": y * -2, "index": y.argmax(-1)}, "unsafe"),
         (lambda y: {"logits": y, "index": y.argmax(-1)}, "risky"),
+        (lambda y: {"logits": y, "boxes": y * 2}, "risky"),
+        (lambda y: {"logits": y, "boxes": y * 2, "label": y.argmin(-1)}, "unsafe"),
         (lambda y: {"logits": y, "boxes": y * 2, "index": y.argmin(-1)}, "unsafe"),
     ],
 )

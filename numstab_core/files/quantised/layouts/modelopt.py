@@ -30,7 +30,7 @@ _SMOOTHING = "pre_quant_scale"
 
 
 def decode(weight: StoredWeight, config: QuantisationConfig) -> DecodedWeight:
-    settings = _settings_for(weight.name, config.settings)
+    settings = settings_for(weight.name, config.settings)
     algorithm = str(settings.get("quant_algo")).upper()
     if algorithm not in _BY_ALGORITHM:
         raise UnknownLayoutError(f"numstab does not read ModelOpt's {algorithm:.40}")
@@ -44,7 +44,7 @@ def decode(weight: StoredWeight, config: QuantisationConfig) -> DecodedWeight:
     return replace(decoded, values=scaled(decoded.values, columns))
 
 
-def _settings_for(name: str, settings: ConfigSection) -> ConfigSection:
+def settings_for(name: str, settings: ConfigSection) -> ConfigSection:
     """The settings for one weight. A mixed checkpoint lists each layer, or a module that holds several."""
     layers = section(settings, "quantized_layers")
     module = name.rpartition("/")[2].rpartition(".")[0]
