@@ -14,7 +14,9 @@ from PIL import Image
 import numstab_core as ns
 from numstab_core.base.errors import NumstabError
 from numstab_core.charts.report import report_html
+from numstab_core.service.requests import DiffRequest, SourceSpec
 from tests.diffusion import tiny
+from tests.rules.test_one_judge_of_folders import ask
 
 
 def photo(side=32, seed=0):
@@ -178,3 +180,6 @@ def test_an_fp16_variant_with_other_weights_is_not_cleared_by_the_fp32_files(tmp
     tiny.plant_large_stream(vae.decoder, 1e5)
     run = ns.trace(saved(vae.half(), tmp_path, variant="fp16"), input_size=16)
     assert (run.verdict, "fp16.safetensors" in str(run)) == ("risky", True)
+    on_compare = ask(tmp_path, DiffRequest(SourceSpec(str(tmp_path)), None, format="fp16"))
+    assert [run.verdict for run in on_compare.runs.values()] == ["risky"]
+    assert ns.plan(tmp_path, input_size=16).met  # its fix is for the widest weights

@@ -39,6 +39,7 @@ from numstab_core.results.skipped import Skipped
 from numstab_core.results.vocabulary import Recipe
 from numstab_core.rules.coverage import unknown_findings, unread
 
+PLAN_INPUTS = InputOptions(apart=True, with_small_pictures=True, ignores_other_variants=True)
 _ENOUGH_HELD_OUT = 4  # batches. With fewer, a fix often meets none of the inputs that are hard for it.
 
 
@@ -76,7 +77,7 @@ def plan(
     format = expand_recipe(Recipe.CAST, format).format
     budget = BudgetOptions(max_kl, min_sqnr_db, thresholds)
     run_options = replace(plan_run_options(device), scheduler=scheduler)
-    input_options = InputOptions(inputs, target, image, apart=True, data=data, input_size=input_size)
+    input_options = replace(PLAN_INPUTS, text=inputs, target=target, image=image, data=data, input_size=input_size)
     loaded = open_model(ModelSource.of(model), input_options, OutputOptions(output_kind, metric), run_options, progress)
     return plan_for(loaded, format, budget, run_options, progress)
 

@@ -72,6 +72,8 @@ class InputOptions:
     input_size: int | None = None  # of the largest built-in input: tokens, pixels on a side, or seconds
     with_long_text: bool = True  # whether the built-in texts end with a long one, if no `input_size` asks for it
     with_built_in_pictures: bool = True  # whether a vision-language model gets those, beside the built-in texts
+    with_small_pictures: bool = False  # for a diffusers model, in an analysis that runs each picture dozens of times
+    ignores_other_variants: bool = False  # of a diffusers model's weights, where the answer is only for the widest
 
     def __post_init__(self) -> None:
         if self.input_size is not None:

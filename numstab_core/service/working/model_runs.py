@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from numstab_core.analyses.plan.budget import BudgetOptions
-from numstab_core.analyses.plan.plan import plan_for, plan_run_options
+from numstab_core.analyses.plan.plan import PLAN_INPUTS, plan_for, plan_run_options
 from numstab_core.analyses.quantize.format_evaluation import try_formats
 from numstab_core.analyses.quantize.parameter_matching import check_is_its_checkpoint
 from numstab_core.analyses.quantize.weight_sensitivity import (
@@ -59,9 +59,7 @@ def find_fix(request: PlanRequest, access: Access, progress: Progress) -> Answer
     budget = BudgetOptions(request.max_kl, request.min_sqnr_db)
     files = files_of_model(request.subject, access)
     run_options = plan_run_options("cpu")
-    model = open_requested_model(
-        request.subject, request.inputs, InputOptions(apart=True), run_options, access, progress
-    )
+    model = open_requested_model(request.subject, request.inputs, PLAN_INPUTS, run_options, access, progress)
     plan = plan_for(model, request.format, budget, run_options, progress)
     return Answer(request, model.label, model=with_absolute_path(request.subject, access), files=files, plan=plan)
 
@@ -133,5 +131,5 @@ def _checkpoint(answer: Answer, access: Access) -> Checkpoint:
 def _open_scanned_model(answer: Answer, access: Access, progress: Progress) -> LoadedModel:
     assert answer.model
     assert isinstance(answer.request, OpenRequest)
-    batching = InputOptions(apart=True)
+    batching = InputOptions(apart=True, with_small_pictures=True)
     return open_requested_model(answer.model, answer.request.inputs, batching, HARM_RUN_OPTIONS, access, progress)

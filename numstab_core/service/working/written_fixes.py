@@ -21,7 +21,7 @@ def write_fix(answer: Answer, step: WriteFix, access: Access, progress: Progress
     assert answer.plan
     assert isinstance(request, PlanRequest)
     fix = answer.plan.fixes[step.fix_index]
-    batching = InputOptions(apart=is_for_a_graph(fix))  # a folder is checked on larger pictures than were searched
+    batching = InputOptions(apart=is_for_a_graph(fix))
     opening, writing = stage_progress(progress, 0, 0.2), stage_progress(progress, 0.2, 1)
     model = open_requested_model(request.subject, request.inputs, batching, RunOptions(), access, opening)
     folder = access.uploads / step.destination.folder / f"{Path(model.label).stem}_{fix.format}"

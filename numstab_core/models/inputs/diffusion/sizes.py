@@ -16,7 +16,7 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.models.inputs.prompt import InputOptions
 
 USUAL_SIDE = 512  # pixels. The check for values that grow with the size answers for larger pictures.
-_SEARCHED_SIDE = 256  # for an analysis that runs each picture dozens of times
+_SMALL_SIDE = 256
 _LARGEST_SIDE = 4096
 _USUAL_COMPRESSION = 8  # pixels to a latent, along a side
 _FLUX_LATENT_SIDE = 128  # for the transformers whose config gives none
@@ -51,7 +51,7 @@ def largest_side(model: nn.Module, options: InputOptions) -> int:
         raise NumstabError(
             f"input_size is {options.input_size:,} pixels on a side, and the limit is {_LARGEST_SIDE:,}."
         )
-    usual = _SEARCHED_SIDE if options.apart or options.most_built_in else USUAL_SIDE
+    usual = _SMALL_SIDE if options.with_small_pictures or options.most_built_in else USUAL_SIDE
     return fitting_side(model, options.input_size or min(native_side(model), usual))
 
 

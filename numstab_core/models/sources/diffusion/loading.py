@@ -63,7 +63,7 @@ def load(source: ModelSource, input_options: InputOptions, run_options: RunOptio
     is_pipeline = isinstance(model.module, PipelineModule)
     task = DiffusionTask(native_side(model.module), compression(model.module), is_pipeline, opened.has_force_upcast)
     batches = tuple(inputs.batches) if is_pipeline else batches_of(inputs.batches)
-    unread = () if input_options.apart else opened.unread  # a plan is for the widest weights, whatever lies beside them
+    unread = () if input_options.ignores_other_variants else opened.unread
     loaded = LoadedModel(model, batches, label, task, unread=unread, origin=opened.origin).described_by(inputs)
     if opened.left_out:
         return replace(loaded, notes=(*loaded.notes, f"Not run: its {listed(opened.left_out)}."))
