@@ -9,6 +9,7 @@ from numstab_core.analyses.diff.weight_comparison import weights_agree
 from numstab_core.backends.torch.pairing.activation_cache import sample_of
 
 _LEAST_POWER = 2  # of two. A layer that is off by less could be so by mistake, and still do little harm.
+_SAMPLED_ROWS = 16
 
 
 def rescaled_weights(reference: nn.Module, candidate: nn.Module) -> list[str]:
@@ -34,5 +35,12 @@ def _power_between(expected: Tensor, given: Tensor) -> int:
     """The power of two that is nearest to the ratio of their sizes, or 0 if they have none."""
     if not (expected.is_floating_point() and expected.numel()):
         return 0
-    ratio = float(sample_of(given).norm() / sample_of(expected).norm())
+    ratio = float(_sampled_norm(given) / _sampled_norm(expected))
     return round(math.log2(ratio)) if 0 < ratio < math.inf else 0
+
+
+def _sampled_norm(weight: Tensor) -> Tensor:
+    """Every safe diff asks this of every weight, so only a few rows of a matrix are read."""
+    rows = weight.detach()[:: math.ceil(len(weight) / _SAMPLED_ROWS)] if weight.dim() > 1 else weight
+    norm: Tensor = sample_of(rows).norm()
+    return norm

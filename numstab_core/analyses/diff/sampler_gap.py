@@ -19,7 +19,7 @@ from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.results.details import SamplerGap
 
-_LONGEST_TAKEN_APART = 512  # tokens. Every module's values are kept for them.
+_LONGEST_PATCHED = 512  # tokens. Every module's values are kept for them.
 _MOST_BATCHES = 12
 _LIKELY = 1e-3  # the least probability of a token that counts towards the largest gap
 _NOTABLE_SHARE = 0.05
@@ -45,17 +45,17 @@ def sampler_gap(pair: ModelPair) -> SamplerGap | None:
         gaps.append(_gaps(*both))
     mean, kl, largest = torch.cat(gaps, 1)
 
-    def telling(index: int) -> tuple[int, float]:
-        return -max(pair.model.task.size_of(chosen[index]), _LONGEST_TAKEN_APART), float(gaps[index][0].mean())
+    def short_and_far_apart(index: int) -> tuple[int, float]:
+        return -max(pair.model.task.size_of(chosen[index]), _LONGEST_PATCHED), float(gaps[index][0].mean())
 
-    forcing = _Forcing()
-    forcing.run(module, batches[max(range(len(gaps)), key=telling)])
+    patched = _PatchedDecoding()
+    patched.run(module, batches[max(range(len(gaps)), key=short_and_far_apart)])
     return SamplerGap(
         tokens=len(mean),
         mean=float(mean.mean()),
         largest=float(largest.max()),
         kl=float(kl.mean()),
-        modules=forcing.shares(),
+        modules=patched.shares(),
     )
 
 
@@ -63,10 +63,12 @@ def _both_ways(model: Any, batch: Batch) -> tuple[Tensor, Tensor]:
     """Return the sampler's logits and the trainer's, at the decoded positions."""
     inputs = DecoderInputs.of(model, batch)
     is_decoded = inputs.is_real & inputs.decoded_positions(attention_windows(model.config))
-    return run_cached(model, batch, lambda window: None)["logits"][is_decoded], _whole(model, inputs)[is_decoded]
+    return run_cached(model, batch, lambda window: None)["logits"][is_decoded], _logits_in_one_pass(model, inputs)[
+        is_decoded
+    ]
 
 
-def _whole(model: Any, inputs: DecoderInputs) -> Tensor:
+def _logits_in_one_pass(model: Any, inputs: DecoderInputs) -> Tensor:
     logits: Tensor = model(**inputs.others | inputs.masks | {inputs.ids_name: inputs.ids, "use_cache": False}).logits
     return logits
 
@@ -81,7 +83,7 @@ def _gaps(sampler_logits: Tensor, trainer_logits: Tensor) -> Tensor:
     )
 
 
-class _Forcing:
+class _PatchedDecoding:
     """Decodes with every module's input and output put back to the trainer's, so that each difference has one maker.
 
     A module's own code makes what differs in its output, and in the inputs of its children.
@@ -96,7 +98,7 @@ class _Forcing:
 
     def run(self, model: Any, batch: Batch) -> None:
         with self._hooked(model):
-            _whole(model, DecoderInputs.of(model, batch))
+            _logits_in_one_pass(model, DecoderInputs.of(model, batch))
             run_cached(model, batch, self._line_up)
 
     def shares(self) -> dict[str, float]:
@@ -123,14 +125,14 @@ class _Forcing:
             yield
 
     def _enter(self, name: str, _module: nn.Module, inputs: Any) -> None:
-        self._force(name, "input", inputs)
+        self._patch(name, "input", inputs)
         self._running.append(name)
 
     def _leave(self, name: str, _module: nn.Module, _inputs: Any, output: Any) -> None:
-        self._force(name, "output", output)
+        self._patch(name, "output", output)
         self._running.pop()
 
-    def _force(self, name: str, side: str, values: Any) -> None:
+    def _patch(self, name: str, side: str, values: Any) -> None:
         self._calls[name, side] += 1
         key = (name, side, self._calls[name, side])
         value = next(filter(is_real, tensors_in(values)), None)

@@ -69,7 +69,7 @@ class _TriedFix(NamedTuple):
 
 
 def search_fp32_modules(
-    asked: SearchContext, plain: TracedRun, rounds: int, prunings: int, last_resort: int
+    context: SearchContext, plain: TracedRun, rounds: int, prunings: int, last_resort: int
 ) -> Fp32SearchResult:
     """Finds the smallest set of modules in fp32 that makes the model pass, or else the one that comes nearest.
 
@@ -78,25 +78,25 @@ def search_fp32_modules(
     """
 
     def fails(trial: TracedRun) -> bool:
-        return asked.shortfall(trial)[0]
+        return context.shortfall(trial)[0]
 
-    search = _Search(asked.structure, plain)
-    attempts = [attempt for attempt in islice(search.rounds(asked, plain), rounds) if attempt.trial.outcome.scored]
-    nearest = min(attempts, key=lambda attempt: asked.shortfall(attempt.trial), default=None)
+    search = _Search(context.structure, plain)
+    attempts = [attempt for attempt in islice(search.rounds(context, plain), rounds) if attempt.trial.outcome.scored]
+    nearest = min(attempts, key=lambda attempt: context.shortfall(attempt.trial), default=None)
     nearest_trial = nearest.trial if nearest else None
     if nearest and not fails(nearest.trial):
         start = nearest
         pruning_runs = prunings
     elif last_resort and fails(plain):
-        widest = all_in_fp32(asked.structure)
-        start = _TriedFix(widest, asked.trace(search.precision(widest)))
+        widest = all_in_fp32(context.structure)
+        start = _TriedFix(widest, context.trace(search.precision(widest)))
         pruning_runs = last_resort
         if fails(start.trial):
             return Fp32SearchResult(nearest_trial, "the model misses the budget even with all its modules in fp32")
     else:
         return Fp32SearchResult(nearest_trial)
 
-    smallest, is_finished = _pruned(asked, search, start, pruning_runs)
+    smallest, is_finished = _pruned(context, search, start, pruning_runs)
     if search.uses_the_format(smallest):
         return Fp32SearchResult(smallest)
     back = f"back to {search.format.name}"
@@ -107,10 +107,10 @@ def search_fp32_modules(
     return Fp32SearchResult(nearest_trial, f"the model passes with all its modules in fp32, {ending}")
 
 
-def _pruned(asked: SearchContext, search: "_Search", start: _TriedFix, most_runs: int) -> tuple[TracedRun, bool]:
+def _pruned(context: SearchContext, search: "_Search", start: _TriedFix, most_runs: int) -> tuple[TracedRun, bool]:
     """Prunes a fix that works. Returns the run of the smallest one, and whether the runs sufficed to try all."""
     smallest = start.trial
-    _, used_at_start = asked.shortfall(start.trial)
+    _, used_at_start = context.shortfall(start.trial)
     aim = max(AIM, used_at_start)
     runs_left = most_runs
 
@@ -121,8 +121,8 @@ def _pruned(asked: SearchContext, search: "_Search", start: _TriedFix, most_runs
         if runs_left <= 0:
             return None
         runs_left -= 1
-        trial = asked.trace(search.precision(fix))
-        fails, used = asked.shortfall(trial)
+        trial = context.trace(search.precision(fix))
+        fails, used = context.shortfall(trial)
         # While all is in fp32 there is no fix yet, so the first step may take the whole budget.
         allowed = aim if search.uses_the_format(smallest) else 1
         if fails or used > allowed:
@@ -130,7 +130,7 @@ def _pruned(asked: SearchContext, search: "_Search", start: _TriedFix, most_runs
         smallest = trial
         return True
 
-    is_finished = prune(asked.structure, start.fix, works)
+    is_finished = prune(context.structure, start.fix, works)
     return smallest, is_finished
 
 
@@ -158,18 +158,18 @@ class _Search:
             kept=frozenset(self._kept_whole), inputs=frozenset(self.widened), own_ops=frozenset(self.kept & {""})
         )
 
-    def rounds(self, asked: SearchContext, trial: TracedRun) -> Iterator[_TriedFix]:
+    def rounds(self, context: SearchContext, trial: TracedRun) -> Iterator[_TriedFix]:
         """Tries ever larger fixes, until one is good enough or nothing is left in the format."""
         has_asked_for_culprits = False
         while True:
             moves = self.for_range(trial) or self.for_failure(trial) or self.for_ties(trial)
-            if not moves and not has_asked_for_culprits and _FAR_OVER < asked.budget.used(trial.outcome) < math.inf:
+            if not moves and not has_asked_for_culprits and _FAR_OVER < context.budget.used(trial.outcome) < math.inf:
                 # Gradients misjudge so large an error, and miss one that passes through an index.
-                moves = [self._move_for(op, whole=True) for op in asked.culprits(trial)]
+                moves = [self._move_for(op, whole=True) for op in context.culprits(trial)]
                 has_asked_for_culprits = True
-            if not self.make(moves or self.for_precision(trial, asked.budget)):
+            if not self.make(moves or self.for_precision(trial, context.budget)):
                 return
-            trial = asked.trace(self.precision(self.fix))
+            trial = context.trace(self.precision(self.fix))
             if trial.outcome.scored and not self.uses_the_format(trial):
                 return
             yield _TriedFix(self.fix, trial)

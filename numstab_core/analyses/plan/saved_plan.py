@@ -147,7 +147,7 @@ def _fix_lines(plan: Plan) -> list[str]:
     rows = [("fix", "", "searched", "held out", "of fp32", "fp32 matmuls", "headroom")]
     for fix in plan.fixes:
         size = f"{fix.bytes / plan.fp32_bytes:.1%}" if plan.fp32_bytes else "no weights"
-        headroom = headroom_text(fix).removesuffix(" headroom").removesuffix(" of")
+        headroom = "overflows" if fix.headroom_bits < 0 else figure_text(fix.headroom_bits, ".1f", "bits", "unlimited")
         outcome = "pass" if fix.met else "fail"
         errors = figures(fix.searched), figures(fix.held_out)
         rows.append((f"{fix.kind} {fix.format}", outcome, *errors, size, f"{fix.fp32_matmul_share:.1%}", headroom))

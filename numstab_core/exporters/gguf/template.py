@@ -16,10 +16,12 @@ from numstab_core.files.sources.checkpoint import as_place, locate, open_source
 from numstab_core.files.tensor import ReadOptions, Tensor
 from numstab_core.models.inputs.prompt import DataPath
 from numstab_core.models.sources.gguf.gguf_model import file_of
-from numstab_core.models.sources.gguf.vocabulary import CHAT_TEMPLATE, END_KEYS
+from numstab_core.models.sources.gguf.tokenising import KEY
+from numstab_core.models.sources.gguf.vocabulary import CHAT_TEMPLATE
 from numstab_core.models.sources.originals import originals_of
 
-_OF_THAT_FILE = ("general.", "quantize.", "split.", CHAT_TEMPLATE, *END_KEYS[1:3])  # keys that are not carried over
+# The starts of the keys that are not carried over, since they describe that file or its fine-tune.
+_OF_THAT_FILE = ("general.", "quantize.", "split.", CHAT_TEMPLATE, f"{KEY}eot_token_id", f"{KEY}eom_token_id")
 # Quantising and fine-tuning move a tensor by less than these. Reordering it, or adding 1 to it, moves it by more.
 _MOST_ERROR = 0.4  # of its energy
 _MOST_SHIFT = 0.25  # of its mean

@@ -28,7 +28,7 @@ def array_inputs(model: nn.Module, data: DataExamples) -> PreparedInputs:
     A file is one batch. For a Hugging Face model, whose first axis is known to count examples, it is split into those.
     """
     examples: list[tuple[str, dict[str, Any]]] = []
-    for file in (example.file for example in data.examples if example.file):
+    for file in data.files:
         arrays = _as_arguments(model, arrays_of(file), file)
         if is_pretrained(model):
             examples += _split_into_examples(arrays, file.name)

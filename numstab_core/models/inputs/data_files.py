@@ -47,6 +47,11 @@ class DataExamples:
     examples: list[Example]
     note: str  # what was read and what was left out, for the evidence
 
+    @property
+    def files(self) -> list[Path]:
+        """The examples that are whole files: pictures, sounds or arrays."""
+        return [example.file for example in self.examples if example.file]
+
 
 def read_data(locations: DataPath | Sequence[DataPath], wanted: Medium, label: str) -> DataExamples:
     """Read files and folders as examples for the model called `label`, which takes the `wanted` medium.

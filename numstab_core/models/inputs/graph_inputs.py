@@ -178,9 +178,8 @@ def _mask_last_tokens(batch: Arrays) -> None:
 def _stored(declared: Sequence[DeclaredInput], data: DataExamples) -> PreparedInputs:
     """The inputs in the user's files of arrays."""
     examples: list[tuple[str, Arrays]] = []
-    for example in data.examples:
-        if example.file:
-            examples += _examples(declared, _named(declared, arrays_of(example.file)), example.file.name)
+    for file in data.files:
+        examples += _examples(declared, _named(declared, arrays_of(file)), file.name)
     return without_zeros(examples, data.note)
 
 

@@ -25,15 +25,17 @@ from numstab_core.models.inputs.prompt import DataPath, InputOptions, PreparedIn
 _MOST_VALUES = 1 << 26
 
 
-def picture_inputs(processors: Processors, prompt: InputOptions, data: DataExamples | None) -> PreparedInputs:
-    if prompt.texts or prompt.target:
+def picture_inputs(processors: Processors, options: InputOptions, data: DataExamples | None) -> PreparedInputs:
+    if options.texts or options.target:
         raise NumstabError(f"{processors.label} takes an image, not text.")
-    if prompt.image and str(prompt.image).lower().endswith(SUFFIXES):
-        return PreparedInputs([{"pixel_values": _stored_pixels(Path(prompt.image))}], [Path(prompt.image).name])
-    files = [Path(prompt.image)] if prompt.image else [each.file for each in data.examples if each.file] if data else []
+    if options.image and str(options.image).lower().endswith(SUFFIXES):
+        return PreparedInputs([{"pixel_values": _stored_pixels(Path(options.image))}], [Path(options.image).name])
+    files = data.files if data else []
+    if options.image:
+        files = [Path(options.image)]
     pictures: Iterator[tuple[str, Image.Image]] = ((file.name, read_picture(file)) for file in files)
     batches, labels, blank = [], [], []
-    for label, picture in pictures if files else islice(drawings(), prompt.most_built_in):
+    for label, picture in pictures if files else islice(drawings(), options.most_built_in):
         prepared = processors.image_processor(picture, return_tensors="pt")
         # The processor may crop away all that a picture shows.
         if files and (is_one_colour(picture) or _is_flat(prepared["pixel_values"])):
@@ -43,9 +45,9 @@ def picture_inputs(processors: Processors, prompt: InputOptions, data: DataExamp
         labels.append(label)
         if len(batches) == 1:
             check_room(len(files), batches[0]["pixel_values"].nbytes)
-    if prompt.input_size:
-        batches.append(_drawing_of_size(processors, prompt.input_size))
-        labels.append(f"a street, {prompt.input_size:,} pixels on a side")
+    if options.input_size:
+        batches.append(_drawing_of_size(processors, options.input_size))
+        labels.append(f"a street, {options.input_size:,} pixels on a side")
     built_in = "The inputs are built-in drawings, which may hide what photographs would show."
     note = data.note if data else "" if files else built_in
     return PreparedInputs(batches, labels, note + blank_note(blank, len(batches), "all of one colour"))

@@ -18,19 +18,19 @@ from numstab_core.models.inputs.text_inputs import TextStyle, text_inputs
 _MEDIA = {"input_ids": Medium.TEXT, "pixel_values": Medium.PICTURES} | dict.fromkeys(SOUND_INPUTS, Medium.SOUND)
 
 
-def inputs_for(model: Any, processors: Processors, style: TextStyle, prompt: InputOptions) -> PreparedInputs:
+def inputs_for(model: Any, processors: Processors, style: TextStyle, options: InputOptions) -> PreparedInputs:
     """Make the inputs of a Hugging Face model, which need not have its weights.
 
-    Raises NumstabError if the prompt is not of the kind that the model takes.
+    Raises NumstabError if the inputs are not of the kind that the model takes.
     """
-    if prompt.is_ready_made:
-        return PreparedInputs(prompt.text if isinstance(prompt.text, list) else [prompt.text], labels=[])
+    if options.is_ready_made:
+        return PreparedInputs(options.text if isinstance(options.text, list) else [options.text], labels=[])
     medium = _medium_of(model)
     if medium is Medium.PICTURES:
-        tensor_file = lone_tensor_file(prompt.data)
+        tensor_file = lone_tensor_file(options.data)
         if tensor_file:
-            prompt = replace(prompt, image=tensor_file, data=None)
-    data = _read(prompt, medium, processors.label)
+            options = replace(options, image=tensor_file, data=None)
+    data = _read(options, medium, processors.label)
     if data and data.medium is Medium.ARRAYS:
         return array_inputs(model, data)
     if medium is Medium.ARRAYS:
@@ -39,22 +39,22 @@ def inputs_for(model: Any, processors: Processors, style: TextStyle, prompt: Inp
             "file, and give that as data."
         )
     if matches_pictures_with_texts(model):
-        return matching_inputs(processors, prompt, data)
+        return matching_inputs(processors, options, data)
     if reads_pictures_in_text(model):
-        return chat_inputs(processors, style, prompt, data)
-    return prepared_inputs(medium, processors, style, prompt, data)
+        return chat_inputs(processors, style, options, data)
+    return prepared_inputs(medium, processors, style, options, data)
 
 
-def _read(prompt: InputOptions, medium: Medium, label: str) -> DataExamples | None:
+def _read(options: InputOptions, medium: Medium, label: str) -> DataExamples | None:
     """Read the user's data, if there is any. Beside a text, it must be pictures for a model that takes both."""
-    if prompt.data is None:
+    if options.data is None:
         return None
-    if medium is Medium.PICTURES_WITH_TEXT and prompt.text is not None:
-        data = read_data(prompt.data, Medium.PICTURES, f"Beside a text, {label}")
+    if medium is Medium.PICTURES_WITH_TEXT and options.text is not None:
+        data = read_data(options.data, Medium.PICTURES, f"Beside a text, {label}")
         if data.medium is Medium.PICTURES:
             return data
-    prompt.check_data_is_alone()
-    return read_data(prompt.data, medium, label)
+    options.check_data_is_alone()
+    return read_data(options.data, medium, label)
 
 
 def matches_pictures_with_texts(model: Any) -> bool:
@@ -84,11 +84,11 @@ def _medium_of(model: Any) -> Medium:
 
 
 def prepared_inputs(
-    medium: Medium, processors: Processors, style: TextStyle, prompt: InputOptions, data: DataExamples | None
+    medium: Medium, processors: Processors, style: TextStyle, options: InputOptions, data: DataExamples | None
 ) -> PreparedInputs:
     """Make batches of text, pictures or sound with the model's own tokenizer or preprocessor."""
     if medium is Medium.TEXT:
-        return text_inputs(processors, style, prompt, data)
+        return text_inputs(processors, style, options, data)
     if medium is Medium.PICTURES:
-        return picture_inputs(processors, prompt, data)
-    return sound_inputs(processors, prompt, data)
+        return picture_inputs(processors, options, data)
+    return sound_inputs(processors, options, data)

@@ -27,13 +27,13 @@ _MARKS_OF_A_CUT = ("lacks an end-of-stream", "does not match value from 'ds64'")
 _CLAIMED_BYTES = re.compile(r"(?:data|SSND|Data Size) *: (\d+) \(should be (\d+)\)")  # in libsndfile's log
 
 
-def sound_inputs(processors: Processors, prompt: InputOptions, data: DataExamples | None) -> PreparedInputs:
-    if prompt.texts or prompt.target or prompt.image:
+def sound_inputs(processors: Processors, options: InputOptions, data: DataExamples | None) -> PreparedInputs:
+    if options.texts or options.target or options.image:
         raise NumstabError(f"{processors.label} takes sound. Give a file or a folder of it as data.")
-    built_in = sorted(Path(__file__).with_name("speech").glob("*.ogg"))[: prompt.most_built_in]
+    built_in = sorted(Path(__file__).with_name("speech").glob("*.ogg"))[: options.most_built_in]
     extractor, batches, labels, seconds = processors.feature_extractor, [], [], 0.0
     rate, silent = extractor.sampling_rate, []
-    for file in [example.file for example in data.examples if example.file] if data else built_in:
+    for file in data.files if data else built_in:
         samples = _samples(file, rate, MOST_HOURS * 3600 - seconds)
         seconds += len(samples) / rate
         pieces = np.array_split(samples, -(-len(samples) // (_PIECE_SECONDS * rate)))
@@ -44,9 +44,9 @@ def sound_inputs(processors: Processors, prompt: InputOptions, data: DataExample
             else:
                 batches.append(dict(extractor(piece, sampling_rate=rate, return_tensors="pt")))
                 labels.append(label)
-    if prompt.input_size:
-        batches.append(_speech_of_length(processors, built_in, prompt.input_size))
-        labels.append(f"the built-in clips in one, for {prompt.input_size:,} seconds")
+    if options.input_size:
+        batches.append(_speech_of_length(processors, built_in, options.input_size))
+        labels.append(f"the built-in clips in one, for {options.input_size:,} seconds")
     note = "The inputs are built-in clips of a synthetic voice, which may hide what recordings would show."
     return PreparedInputs(batches, labels, (data.note if data else note) + blank_note(silent, len(batches), "silent"))
 

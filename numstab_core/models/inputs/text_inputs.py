@@ -65,20 +65,20 @@ def token_limit(processors: Processors, style: TextStyle) -> int | None:
 
 
 def text_inputs(
-    processors: Processors, style: TextStyle, prompt: InputOptions, data: DataExamples | None
+    processors: Processors, style: TextStyle, options: InputOptions, data: DataExamples | None
 ) -> PreparedInputs:
     """Tokenise the user's texts or data, and the built-in texts if there are none or those are asked for too."""
-    if prompt.image or (prompt.target and not style.answers):
-        raise NumstabError(f"{processors.label} takes no {'image' if prompt.image else 'target'}, only text.")
+    if options.image or (options.target and not style.answers):
+        raise NumstabError(f"{processors.label} takes no {'image' if options.image else 'target'}, only text.")
     if processors.tokenizer is None:
-        return _random_ids(processors, style, bool(prompt.texts or prompt.target or data), prompt.input_size)
-    given = given_examples(prompt, data)
-    built_in = _built_in_examples(style, prompt, has_given=bool(given))
+        return _random_ids(processors, style, bool(options.texts or options.target or data), options.input_size)
+    given = given_examples(options, data)
+    built_in = _built_in_examples(style, options, has_given=bool(given))
     texts, template_note = _model_texts(processors, style, given + built_in)
     given_texts, built_in_texts = texts[: len(given)], texts[len(given) :]
 
     batches, labels, blank = [], [], []
-    is_one_batch = given and not data and not prompt.apart
+    is_one_batch = given and not data and not options.apart
     groups = [given_texts] if is_one_batch else [[text] for text in given_texts]
     for group in groups:
         batch = _batch(processors, style, group, cut=False)
@@ -88,7 +88,7 @@ def text_inputs(
             batches.append(batch)
             labels.append(group[0].example.label)
     left_out = blank_note(blank, len(batches), "only characters that the model's tokenizer does not know")
-    long_size = _size_of_long_text(processors, style, prompt) if built_in else None
+    long_size = _size_of_long_text(processors, style, options) if built_in else None
     for text in built_in_texts:
         batch = _batch(processors, replace(style, cut_at=long_size or style.cut_at), [text], cut=True)
         if batch["input_ids"].numel():  # else the tokenizer does not know its script
@@ -110,29 +110,29 @@ def text_inputs(
     return PreparedInputs(batches, labels, " ".join(notes))
 
 
-def given_examples(prompt: InputOptions, data: DataExamples | None) -> list[Example]:
-    """The user's examples, from files or as typed. Those without a target get the prompt's."""
-    if prompt.texts is not None and not (prompt.texts and all("".join(text).strip() for text in prompt.texts)):
+def given_examples(options: InputOptions, data: DataExamples | None) -> list[Example]:
+    """The user's examples, from files or as typed. Those without a target get that of `options`."""
+    if options.texts is not None and not (options.texts and all("".join(text).strip() for text in options.texts)):
         raise NumstabError("The text is empty.")
-    typed = [Example(text) if isinstance(text, str) else Example(*text) for text in prompt.texts or ()]
+    typed = [Example(text) if isinstance(text, str) else Example(*text) for text in options.texts or ()]
     examples = data.examples if data else typed
-    return [replace(example, target=example.target or prompt.target or "") for example in examples]
+    return [replace(example, target=example.target or options.target or "") for example in examples]
 
 
-def _built_in_examples(style: TextStyle, prompt: InputOptions, has_given: bool) -> list[Example]:
-    """The built-in examples to run. The prompt's target goes to them only if the user gave no text for it."""
-    if has_given and not prompt.with_built_in:
+def _built_in_examples(style: TextStyle, options: InputOptions, has_given: bool) -> list[Example]:
+    """The built-in examples to run. The target in `options` goes to them only if the user gave no text for it."""
+    if has_given and not options.with_built_in:
         return []
-    target = None if has_given else prompt.target
-    return [replace(example, target=target or example.target) for example in style.built_in[: prompt.most_built_in]]
+    target = None if has_given else options.target
+    return [replace(example, target=target or example.target) for example in style.built_in[: options.most_built_in]]
 
 
-def _size_of_long_text(processors: Processors, style: TextStyle, prompt: InputOptions) -> int | None:
+def _size_of_long_text(processors: Processors, style: TextStyle, options: InputOptions) -> int | None:
     """How many tokens the last built-in input has. None if there is to be no long one."""
-    if prompt.input_size:
-        return _checked_size(processors, style, prompt.input_size)
+    if options.input_size:
+        return _checked_size(processors, style, options.input_size)
     limit = token_limit(processors, style) or LONG_TEXT_TOKENS
-    is_wanted = prompt.with_long_text and prompt.most_built_in is None
+    is_wanted = options.with_long_text and options.most_built_in is None
     return min(LONG_TEXT_TOKENS, limit) if is_wanted and limit > _LAST_EXACT_IN_FP16 else None
 
 

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from numstab_core.base.errors import NumstabError
+from numstab_core.base.progress import Progress
+from numstab_core.files.sources import hub
 from numstab_core.files.sources.checkpoint import as_place, place_label
 
 
@@ -46,3 +48,8 @@ class ModelSource:
                 "A cluster's workers open a model themselves, and this one is in memory. Save it and give its folder, "
                 "or give file.py:function."
             )
+
+
+def fetched(place: Path | str, scope: hub.Scope, progress: Progress) -> Path:
+    """A model's folder, with as much of it downloaded as `scope` asks for."""
+    return place if isinstance(place, Path) else hub.download(place, progress, scope).path

@@ -90,19 +90,19 @@ def quantised_formats(graph: Graph) -> tuple[str, ...]:
     return (f"int{min(bits, default=8)}",)
 
 
-def _task_and_inputs(graph: Graph, folder: Path, prompt: InputOptions) -> tuple[Task, PreparedInputs]:
+def _task_and_inputs(graph: Graph, folder: Path, options: InputOptions) -> tuple[Task, PreparedInputs]:
     """Where the files beside the graph cannot be used, made-up inputs still can, unless the user has given text."""
     declared, bare = declared_inputs(graph), Task(Processors(label=graph.label))
     try:
         task = _task(graph, folder)
-        return task, graph_inputs(declared, task.processors, task.style, prompt)
+        return task, graph_inputs(declared, task.processors, task.style, options)
     except NumstabError:
         raise
     except Exception as error:
         problem = f"The tokenizer or preprocessor beside {graph.label} cannot be used: {one_line(error).rstrip('.')}."
-        if prompt.text is not None or prompt.data is not None or prompt.image:
+        if options.text is not None or options.data is not None or options.image:
             raise NumstabError(f"{problem} Give its inputs as arrays, in an .npz file.") from error
-    inputs = graph_inputs(declared, bare.processors, bare.style, prompt)
+    inputs = graph_inputs(declared, bare.processors, bare.style, options)
     return bare, replace(inputs, note=f"{problem} {inputs.note}")
 
 

@@ -10,6 +10,7 @@ from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, silent
+from numstab_core.files.sources.companions import diffusers_class_in
 from numstab_core.files.sources.exported_files import export_in
 from numstab_core.files.sources.onnx_files import graph_in
 from numstab_core.models.inputs.array_inputs import array_inputs
@@ -18,10 +19,9 @@ from numstab_core.models.inputs.data_loaders import doubtful_items, first_items,
 from numstab_core.models.inputs.prompt import InputOptions
 from numstab_core.models.inputs.saved_step import SavedStep, is_saved_step, read_step
 from numstab_core.models.sources import exported_models
-from numstab_core.models.sources.diffusion.recognising import is_for_diffusers
 from numstab_core.models.sources.functions import check_holds_its_tensors
 from numstab_core.models.sources.loaded_model import LoadedModel, OnCluster, batches_of, from_module
-from numstab_core.models.sources.model_source import ModelSource
+from numstab_core.models.sources.model_source import ModelSource, fetched
 from numstab_core.models.sources.other_frameworks import check_is_no_other_frameworks_file
 from numstab_core.models.sources.scripts import from_script
 from numstab_core.models.tasks.registry import OutputOptions
@@ -76,12 +76,13 @@ def _load(source: ModelSource, inputs: InputOptions, run_options: RunOptions, pr
         from numstab_core.models.sources import onnx_models  # it needs the onnx extra
 
         return onnx_models.load(graph_file, inputs, progress, source.place_label)
-    if is_for_diffusers(source, progress):
+    folder = fetched(source.places[0], "config", progress)
+    if diffusers_class_in(folder) is not None:
         return _from_diffusers(source, inputs, run_options, progress)
     progress(0, "Loading transformers")
     from numstab_core.models.sources import pretrained  # transformers is slow to import
 
-    return pretrained.load(source, inputs, run_options, progress)
+    return pretrained.load(source, folder, inputs, run_options, progress)
 
 
 def _from_diffusers(

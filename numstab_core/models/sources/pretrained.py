@@ -13,7 +13,6 @@ from numstab_core.backends.torch.precision.hugging_face import transformers_sile
 from numstab_core.backends.torch.workload import Workload, fresh, infer
 from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.base.progress import Progress, stage_progress
-from numstab_core.files.sources import hub
 from numstab_core.files.sources.checkpoint import open_source
 from numstab_core.files.sources.grouping import LOADED_NAMES
 from numstab_core.files.tensor import ReadOptions
@@ -22,7 +21,7 @@ from numstab_core.models.inputs.processors import Processors, has_tokenizer
 from numstab_core.models.inputs.prompt import InputOptions, PreparedInputs
 from numstab_core.models.sources import adapters, configs, stored_weights
 from numstab_core.models.sources.loaded_model import LoadedModel, batches_of, from_module
-from numstab_core.models.sources.model_source import ModelSource
+from numstab_core.models.sources.model_source import ModelSource, fetched
 from numstab_core.models.tasks.registry import task_for
 from numstab_core.models.tasks.task import Task
 
@@ -38,11 +37,16 @@ def explaining(problem: str) -> Iterator[None]:
         raise NumstabError(f"{problem}: {one_line(error)}") from error
 
 
-def load(source: ModelSource, input_options: InputOptions, run_options: RunOptions, progress: Progress) -> LoadedModel:
-    """Load a model as from_pretrained would, in fp32. Its weights are fetched only once the work is known to fit."""
+def load(
+    source: ModelSource, own_folder: Path, input_options: InputOptions, run_options: RunOptions, progress: Progress
+) -> LoadedModel:
+    """Load a model as from_pretrained would, in fp32. Its weights are fetched only once the work is known to fit.
+
+    `own_folder` is the source's folder, with as much fetched as its config. An adapter's base is in another.
+    """
     label = source.place_label
     place = source.places[0]
-    own_folder = folder = fetched(place, "config", progress)
+    folder = own_folder
     adapter = None
     with explaining(f"{label} cannot be built"):
         if (folder / adapters.CONFIG).is_file():
@@ -91,11 +95,6 @@ def loaded_from(folder: Path, label: str) -> stored_weights.LoadedWeights:
     )
 
 
-def fetched(place: Path | str, scope: hub.Scope, progress: Progress) -> Path:
-    """A model's folder, with as much of it downloaded as `scope` asks for."""
-    return place if isinstance(place, Path) else hub.download(place, progress, scope).path
-
-
 def _base_of(adapter: adapters.Adapter, source: ModelSource) -> Path | str:
     try:
         return source.locate_base(adapter.base)
@@ -103,13 +102,13 @@ def _base_of(adapter: adapters.Adapter, source: ModelSource) -> Path | str:
         raise NumstabError(f"{adapter.label} is an adapter, and its base cannot be opened. {error}") from error
 
 
-def _completed(model: Any, task: Task, inputs: PreparedInputs, prompt: InputOptions, progress: Progress) -> list[Any]:
-    if prompt.is_ready_made:
+def _completed(model: Any, task: Task, inputs: PreparedInputs, options: InputOptions, progress: Progress) -> list[Any]:
+    if options.is_ready_made:
         return inputs.batches
     batches: list[Any] = []
     for batch in inputs.batches:
         progress(0, f"Preparing input {len(batches) + 1:,} of {len(inputs.batches):,}")
-        batches.append(task.completed(model, batch, prompt.with_loss))
+        batches.append(task.completed(model, batch, options.with_loss))
     return batches
 
 

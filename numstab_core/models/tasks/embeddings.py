@@ -75,10 +75,14 @@ class EmbeddingTask(Task):
         known = {"Transformer", "Normalize"}
         if self.pooling:
             known.add("Pooling")
-        self.unread = tuple(
-            Skipped(f"The model's {step} step", f"numstab could not run it from {path or 'its folder'}", unread=1)
-            for step, path in steps.items()
-            if step not in known
+        self._other_steps = {step: path for step, path in steps.items() if step not in known}
+        self.unread = self.steps_not_run("model")
+
+    def steps_not_run(self, owner: str) -> tuple[Skipped, ...]:
+        """The steps of sentence-transformers that numstab cannot run. `owner` is what to call the model."""
+        return tuple(
+            Skipped(f"The {owner}'s {step} step", f"numstab could not run it from {path or 'its folder'}", unread=1)
+            for step, path in self._other_steps.items()
         )
 
     @classmethod

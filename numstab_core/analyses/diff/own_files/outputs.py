@@ -46,7 +46,7 @@ def own_pooling(reference: LoadedModel, own: Processors, comparison: FileCompari
     """What makes embeddings of the candidate's output, if the reference is scored by its pooled ones."""
     expected, given = EmbeddingTask(reference.task.processors), EmbeddingTask(own)
     is_run = isinstance(reference.task, EmbeddingTask) and bool(expected.pooling)
-    comparison.unread += [replace(step, name=step.name.replace("model's", "candidate's")) for step in given.unread]
+    comparison.unread += given.steps_not_run("candidate")
     if not given.pooling:
         if expected.pooling:
             comparison.borrowed.append("pooling")

@@ -34,9 +34,8 @@ class TypeOf:
 
     source: Value | None  # the tensor that has it. If None, it is the type that the module is running in.
     limit: str = ""  # an attribute of `torch.finfo`
-    widens: Value | None = (
-        None  # the operand of a cast whose type is unknown. If that is in 16 bits, the type is float32.
-    )
+    # The operand of a cast whose type is unknown. If that is in 16 bits, the type is float32.
+    widens: Value | None = None
 
 
 @dataclass(frozen=True)

@@ -74,9 +74,7 @@ class Node:
     scopes: tuple[Scope, ...] = ()  # the outermost first, without the model itself
     frames: tuple[Frame, ...] = ()  # likewise. torch records only the lines of `forward` methods.
     function: str = ""  # the torch function that the source called, such as "float"
-    switches: dict[str, tuple[Any, ...]] = field(
-        default_factory=dict
-    )  # "grad" and "autocast", where the model sets them
+    switches: dict[str, tuple[Any, ...]] = field(default_factory=dict)  # "grad" and "autocast", if the model sets them
     branches: tuple[Branch, ...] = ()
 
     @property

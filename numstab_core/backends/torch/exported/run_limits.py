@@ -23,10 +23,8 @@ from numstab_core.files import limits
 
 _MOST_PIECES = 100_000  # that one op may cut a tensor into. Each takes memory, though it holds no values.
 _SMALL_BYTES = 1 << 14  # a result up to this size is not worth adding up what is held
-_FASTEST_FLOPS = {
-    "cpu": 1e12,
-    "cuda": 1e15,
-}  # a kernel cannot be stopped, so one that would overrun even so never starts
+# A kernel cannot be stopped, so one that would overrun even at these speeds is never started.
+_FASTEST_FLOPS = {"cpu": 1e12, "cuda": 1e15}
 
 
 class _Layout(NamedTuple):

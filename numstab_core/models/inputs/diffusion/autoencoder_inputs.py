@@ -61,11 +61,10 @@ def _built_in(vae: nn.Module, options: InputOptions) -> Iterator[tuple[str, Tens
 def _users_pictures(model: DiffusersModel, options: InputOptions) -> tuple[list[tuple[str, Tensor]], str]:
     """The pictures in the user's files, with a note on what was read."""
     data = read_data(options.image or options.data or (), Medium.PICTURES, model.label)
-    files = [example.file for example in data.examples if example.file]
     if data.medium is Medium.ARRAYS:
-        return [(file.name, _stored_pixels(file)) for file in files], data.note
+        return [(file.name, _stored_pixels(file)) for file in data.files], data.note
     pictures, blank = [], []
-    for file in files:
+    for file in data.files:
         picture = read_picture(file)
         if is_one_colour(picture):
             blank.append(file.name)

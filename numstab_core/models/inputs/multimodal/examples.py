@@ -56,7 +56,7 @@ class GivenInputs:
 
 
 def given_inputs(options: InputOptions, data: DataExamples | None) -> GivenInputs:
-    files = [example.file for example in data.examples if example.file] if data else []
+    files = data.files if data else []
     if options.image:
         files = [Path(options.image).expanduser()]
     from_data = [example for example in data.examples if not example.file] if data else []
