@@ -19,7 +19,7 @@ from numstab_core.files.sources import loader_files
 from numstab_core.files.writers.carrying import Notes, copy_companions
 from numstab_core.models.sources.diffusion.components import weight_files
 from numstab_core.models.sources.diffusion.loading import component_folder
-from numstab_core.models.sources.pretrained import explaining
+from numstab_core.models.sources.hugging_face.pretrained import explaining
 
 
 class DiffusersExporter:

@@ -7,7 +7,7 @@ import pytest
 import torch
 from scipy.special import rel_entr, softmax
 
-from numstab_core.models.tasks.logits import compare_logits
+from numstab_core.models.tasks.outputs.logits import compare_logits
 from numstab_core.numerics.difference import difference
 from numstab_core.numerics.formats import FORMATS
 from numstab_core.numerics.kernels.op_pass import measure_finite_op

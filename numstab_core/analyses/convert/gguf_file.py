@@ -27,8 +27,8 @@ from numstab_core.exporters.gguf.planning import layout_for
 from numstab_core.files.writers.destination import draft_for, scratch_folder_in
 from numstab_core.files.writers.notes import note_sentences
 from numstab_core.models.inputs.prompt import DataPath
+from numstab_core.models.sources.hugging_face.originals import originals_of
 from numstab_core.models.sources.loaded_model import LoadedModel
-from numstab_core.models.sources.originals import originals_of
 from numstab_core.numerics.formats import FP32
 from numstab_core.numerics.scaled.targets import GGML_FORMATS, GgmlFormat, Target, bytes_in
 from numstab_core.results.output_error import error_text

@@ -32,7 +32,7 @@ from numstab_core.files.sources.companions import ADAPTER_CONFIG
 from numstab_core.files.writers.carrying import Notes
 from numstab_core.files.writers.destination import draft_for
 from numstab_core.files.writers.notes import note_sentences
-from numstab_core.models.sources import configs, pretrained
+from numstab_core.models.sources.hugging_face import configs, pretrained
 from numstab_core.numerics.formats import FORMATS, format_of
 from numstab_core.numerics.scaled.targets import ScaledFormat, parse_scaled
 from numstab_core.tensors.converting.selection import FormatsByPattern, without_parts

@@ -9,8 +9,8 @@ from typing import Any
 from numstab_core.analyses.diff.diff_options import DiffOptions, check_diff_options
 from numstab_core.analyses.diff.diff_result import Explanation, diff_result
 from numstab_core.analyses.diff.model_pair import ModelPair, pair_up
-from numstab_core.analyses.diff.module_comparison import compare_modules
-from numstab_core.analyses.diff.rescaled_weights import rescaled_weights
+from numstab_core.analyses.diff.modules.module_comparison import compare_modules
+from numstab_core.analyses.diff.modules.rescaled_weights import rescaled_weights
 from numstab_core.analyses.diff.sampler_gap import sampler_gap
 from numstab_core.analyses.diff.several_candidates import rank
 from numstab_core.backends.torch.isolation import isolated

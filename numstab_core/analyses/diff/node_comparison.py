@@ -8,7 +8,7 @@ from typing import Any
 
 from numstab_core.analyses.diff.diff_result import Explanation
 from numstab_core.analyses.diff.model_pair import ModelPair
-from numstab_core.analyses.diff.module_rows import MODEL
+from numstab_core.analyses.diff.modules.module_rows import MODEL
 from numstab_core.analyses.diff.output_matching import align_outputs
 from numstab_core.analyses.diff.quantised_nodes import QuantisedNodes, inputs_for_shares
 from numstab_core.backends.onnx.cast_plan import CastPlan, cast_plan_for

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.engine.evaluate import Aligned
-from numstab_core.models.tasks.picking import NamedTensors, integers_in, real_tensors_in, tensors_named
+from numstab_core.models.tasks.outputs.picking import NamedTensors, integers_in, real_tensors_in, tensors_named
 
 _Pairs = dict[str, tuple[Tensor, Tensor]]  # the reference's tensor and the candidate's, by the output's name
 _NEGLIGIBLE_PROBABILITY = 1e-9  # in place of 0, which would make the KL infinite for any missing row

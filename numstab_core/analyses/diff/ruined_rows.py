@@ -11,8 +11,8 @@ from numstab_core.base.phrases import counted
 from numstab_core.engine.quantised_layers import LayerKind
 from numstab_core.files.tensor import Tensor
 from numstab_core.models.sources.candidate_models import CandidateModel
+from numstab_core.models.sources.hugging_face.originals import originals_of
 from numstab_core.models.sources.loaded_model import LoadedModel
-from numstab_core.models.sources.originals import originals_of
 from numstab_core.numerics.rounding import widen
 from numstab_core.rules.ports import OtherPart
 

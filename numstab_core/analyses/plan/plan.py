@@ -30,8 +30,8 @@ from numstab_core.models.sources.cluster_workers import workers_in_fewer_bits
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.models.sources.model_source import ModelSource
 from numstab_core.models.sources.open_model import open_model
+from numstab_core.models.tasks.outputs.scoring import CustomMetric
 from numstab_core.models.tasks.registry import OutputOptions
-from numstab_core.models.tasks.scoring import CustomMetric
 from numstab_core.results.checks import CheckName, CheckStatus, held_against
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.sites import Site

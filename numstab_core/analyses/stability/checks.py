@@ -23,7 +23,7 @@ from numstab_core.base.progress import silent
 from numstab_core.engine.ops import op_names
 from numstab_core.engine.precision import IN_FP32
 from numstab_core.engine.tracing.op_trace import Baseline
-from numstab_core.models.tasks.picking import output_field
+from numstab_core.models.tasks.outputs.picking import output_field
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.formats import FP64
 from numstab_core.numerics.masks import could_be_fill, fill_of, is_finite_or_masked, shared_fill

@@ -13,8 +13,8 @@ from numstab_core.base.settings import with_changes
 from numstab_core.models.inputs.prompt import DataPath, InputOptions
 from numstab_core.models.sources.model_source import ModelSource
 from numstab_core.models.sources.open_model import open_model
+from numstab_core.models.tasks.outputs.scoring import CustomMetric
 from numstab_core.models.tasks.registry import OutputOptions
-from numstab_core.models.tasks.scoring import CustomMetric
 from numstab_core.numerics.formats import FP32, FP64, MODEL_FORMATS
 from numstab_core.results.run import Run
 from numstab_core.results.verdicts import Thresholds

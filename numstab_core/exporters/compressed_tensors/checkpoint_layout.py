@@ -18,9 +18,9 @@ from numstab_core.engine.precision import WeightLayout
 from numstab_core.engine.quantised_layers import Layer, LayerKind, fused_groups
 from numstab_core.engine.schemes import Scheme
 from numstab_core.exporters.compressed_tensors.writable_formats import needs_bf16
+from numstab_core.models.sources.hugging_face.originals import outside_language_model
+from numstab_core.models.sources.hugging_face.stored_weights import as_stored
 from numstab_core.models.sources.loaded_model import StoredModel
-from numstab_core.models.sources.originals import outside_language_model
-from numstab_core.models.sources.stored_weights import as_stored
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.scaled.scale_rules import is_integer
 from numstab_core.numerics.scaled.targets import ScaledFormat, Target, bytes_in, fitted_to_row

@@ -23,7 +23,7 @@ from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.engine.executable import Execution, Generate, Raised, Tokens
 from numstab_core.engine.precision import Precision
 from numstab_core.exporters.compressed_tensors.checkpoint_layout import CheckpointLayout
-from numstab_core.models.sources import configs
+from numstab_core.models.sources.hugging_face import configs
 
 
 class NotLoadableError(NumstabError):

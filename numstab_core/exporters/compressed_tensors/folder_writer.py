@@ -25,7 +25,7 @@ from numstab_core.exporters.compressed_tensors.checkpoint_layout import Checkpoi
 from numstab_core.exporters.compressed_tensors.module_patterns import ANY_EXPERT, module_patterns
 from numstab_core.files.sources.companions import CONFIG
 from numstab_core.files.writers.carrying import Notes, copy_companions, rewrite_config
-from numstab_core.models.sources.stored_weights import weight_files
+from numstab_core.models.sources.hugging_face.stored_weights import weight_files
 from numstab_core.numerics.formats import FORMATS
 from numstab_core.numerics.scaled.grid import Grid, grid_of
 from numstab_core.numerics.scaled.scale_rules import E4M3, is_integer, outer_scale

@@ -21,10 +21,10 @@ from numstab_core.models.sources.gguf import tokenising, vocabulary
 from numstab_core.models.sources.gguf.rope import rope_factors
 from numstab_core.models.sources.gguf.settings import CONTEXT, change_text, run_by, settings_for
 from numstab_core.models.sources.gguf.text_differences import plain_texts, stored_differences, token_difference
+from numstab_core.models.sources.hugging_face.originals import outside_language_model
+from numstab_core.models.sources.hugging_face.pretrained import config_of
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.models.sources.model_source import ModelSource
-from numstab_core.models.sources.originals import outside_language_model
-from numstab_core.models.sources.pretrained import config_of
 from numstab_core.models.tasks.generation import GenerationTask
 
 _GIVE_A_TEMPLATE = "Give any GGUF of the same model as its template, with --template."

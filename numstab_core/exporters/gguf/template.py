@@ -18,7 +18,7 @@ from numstab_core.models.inputs.prompt import DataPath
 from numstab_core.models.sources.gguf.gguf_model import file_of
 from numstab_core.models.sources.gguf.tokenising import KEY
 from numstab_core.models.sources.gguf.vocabulary import CHAT_TEMPLATE
-from numstab_core.models.sources.originals import originals_of
+from numstab_core.models.sources.hugging_face.originals import originals_of
 
 # The starts of the keys that are not carried over, since they describe that file or its fine-tune.
 _OF_THAT_FILE = ("general.", "quantize.", "split.", CHAT_TEMPLATE, f"{KEY}eot_token_id", f"{KEY}eom_token_id")

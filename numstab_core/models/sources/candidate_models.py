@@ -115,7 +115,10 @@ def _stored_candidate(
     source: ModelSource, reference: LoadedModel, progress: Progress, runtime: str | None
 ) -> CandidateModel:
     """A Hugging Face model, or only weights, which are then put into the reference's architecture."""
-    from numstab_core.models.sources import pretrained, quantised_checkpoints  # transformers is slow to import
+    from numstab_core.models.sources.hugging_face import (  # transformers is slow to import
+        pretrained,
+        quantised_checkpoints,
+    )
 
     label = source.place_label
     paths, layout = locate(source.places, progress)

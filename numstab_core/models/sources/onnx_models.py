@@ -63,7 +63,7 @@ def processors_beside(path: Path, label: str) -> Processors:
     folder = companions_folder(path)
     if not (folder / "config.json").is_file():
         return Processors(None, folder, label)
-    from numstab_core.models.sources import configs, pretrained  # transformers is slow to import
+    from numstab_core.models.sources.hugging_face import configs, pretrained  # transformers is slow to import
 
     # The graph runs whether or not transformers knows its architecture.
     with suppress(NumstabError), pretrained.explaining("Its config cannot be used"):
@@ -123,7 +123,7 @@ def _task(graph: Graph, folder: Path) -> Task:
         return Task(Processors(None, folder, graph.label))
     from transformers import PreTrainedConfig  # it is slow to import
 
-    from numstab_core.models.sources import configs, pretrained
+    from numstab_core.models.sources.hugging_face import configs, pretrained
 
     config = PreTrainedConfig()
     outputs = {output.name for output in graph.main.outputs}

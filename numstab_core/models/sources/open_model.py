@@ -80,7 +80,7 @@ def _load(source: ModelSource, inputs: InputOptions, run_options: RunOptions, pr
     if diffusers_class_in(folder) is not None:
         return _from_diffusers(source, inputs, run_options, progress)
     progress(0, "Loading transformers")
-    from numstab_core.models.sources import pretrained  # transformers is slow to import
+    from numstab_core.models.sources.hugging_face import pretrained  # transformers is slow to import
 
     return pretrained.load(source, folder, inputs, run_options, progress)
 

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.engine.batch_metrics import BatchMetrics, share_of
-from numstab_core.models.tasks.picking import NamedTensors, classes_last
-from numstab_core.models.tasks.scoring import LogitsSpec
+from numstab_core.models.tasks.outputs.picking import NamedTensors, classes_last
+from numstab_core.models.tasks.outputs.scoring import LogitsSpec
 from numstab_core.models.tasks.task import Metrics, Task, class_ends_with, observations_by_side
 from numstab_core.numerics.arrays import as_array
 

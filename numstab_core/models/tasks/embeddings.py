@@ -17,8 +17,8 @@ from numstab_core.engine.batch_metrics import BatchMetrics, mean_of, share_of
 from numstab_core.engine.executable import Outputs
 from numstab_core.models.inputs.processors import Processors
 from numstab_core.models.inputs.text_inputs import TextStyle
-from numstab_core.models.tasks.picking import NamedTensors, output_field, real_tensors_in, token_mask
-from numstab_core.models.tasks.scoring import LogitsSpec
+from numstab_core.models.tasks.outputs.picking import NamedTensors, output_field, real_tensors_in, token_mask
+from numstab_core.models.tasks.outputs.scoring import LogitsSpec
 from numstab_core.models.tasks.task import Metrics, Task, class_ends_with, observations_by_side
 from numstab_core.numerics.arrays import as_array
 from numstab_core.results.outcome import Metric

@@ -17,9 +17,9 @@ from numstab_core.engine.batch_metrics import BatchMetrics, mean_of, worst_choic
 from numstab_core.models.inputs.built_in_texts import SOURCES_AND_TARGETS
 from numstab_core.models.inputs.processors import Processors
 from numstab_core.models.inputs.text_inputs import TextStyle, context_length
-from numstab_core.models.tasks.logits import token_losses
-from numstab_core.models.tasks.picking import IGNORED_LABEL, NamedTensors, output_field, token_mask
-from numstab_core.models.tasks.scoring import LogitsSpec
+from numstab_core.models.tasks.outputs.logits import token_losses
+from numstab_core.models.tasks.outputs.picking import IGNORED_LABEL, NamedTensors, output_field, token_mask
+from numstab_core.models.tasks.outputs.scoring import LogitsSpec
 from numstab_core.models.tasks.task import Metrics, Task, observations_by_side
 from numstab_core.results.outcome import KL_P99, PERPLEXITY, REFERENCE_PERPLEXITY, Metric
 

@@ -14,8 +14,8 @@ from numstab_core.engine.executable import Outputs
 from numstab_core.models.inputs.multimodal.picture_sizes import has_pictures_and_text
 from numstab_core.models.inputs.pretrained_inputs import matches_pictures_with_texts
 from numstab_core.models.tasks.embeddings import cosines_between, unit_vectors
-from numstab_core.models.tasks.picking import NamedTensors, output_field, token_mask
-from numstab_core.models.tasks.scoring import LogitsSpec
+from numstab_core.models.tasks.outputs.picking import NamedTensors, output_field, token_mask
+from numstab_core.models.tasks.outputs.scoring import LogitsSpec
 from numstab_core.models.tasks.task import Metrics, Task, observations_by_side
 from numstab_core.numerics.arrays import as_array
 from numstab_core.results.outcome import Metric

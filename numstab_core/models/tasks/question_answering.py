@@ -11,8 +11,8 @@ from numstab_core.engine.batch_metrics import BatchMetrics, share_of
 from numstab_core.engine.executable import Outputs
 from numstab_core.models.inputs.built_in_texts import QUESTIONS
 from numstab_core.models.inputs.text_inputs import TextStyle
-from numstab_core.models.tasks.picking import NamedTensors, output_field, token_mask
-from numstab_core.models.tasks.scoring import LogitsSpec
+from numstab_core.models.tasks.outputs.picking import NamedTensors, output_field, token_mask
+from numstab_core.models.tasks.outputs.scoring import LogitsSpec
 from numstab_core.models.tasks.task import Metrics, Task, class_ends_with, observations_by_side
 
 _ENDS = ("start_logits", "end_logits")

@@ -10,9 +10,9 @@ from numstab_core.models.tasks.detection import DetectionTask
 from numstab_core.models.tasks.embeddings import EmbeddingTask
 from numstab_core.models.tasks.generation import GenerationTask
 from numstab_core.models.tasks.matching import MatchingTask
+from numstab_core.models.tasks.outputs.scoring import CustomMetric
 from numstab_core.models.tasks.question_answering import QuestionAnsweringTask
 from numstab_core.models.tasks.reranking import RerankingTask
-from numstab_core.models.tasks.scoring import CustomMetric
 from numstab_core.models.tasks.speech import CtcTask, TranscriptionTask
 from numstab_core.models.tasks.task import LogitsTask, Task, ValuesTask
 from numstab_core.models.tasks.vision_language import VisionLanguageTask

@@ -12,8 +12,8 @@ from numstab_core.engine.batch_metrics import BatchMetrics, ratio_of
 from numstab_core.models.inputs.processors import Processors
 from numstab_core.models.inputs.sounds import SOUND_INPUTS
 from numstab_core.models.tasks.generation import GenerationTask, generate_greedily
-from numstab_core.models.tasks.picking import NamedTensors
-from numstab_core.models.tasks.scoring import LogitsSpec
+from numstab_core.models.tasks.outputs.picking import NamedTensors
+from numstab_core.models.tasks.outputs.scoring import LogitsSpec
 from numstab_core.models.tasks.task import Metrics, Task, class_ends_with, observations_by_side
 
 _MOST_TOKENS = 200  # for half a minute of speech

@@ -18,9 +18,16 @@ from numstab_core.models.inputs import input_sizes
 from numstab_core.models.inputs.multimodal import picture_sizes
 from numstab_core.models.inputs.processors import Processors
 from numstab_core.models.inputs.text_inputs import TextStyle, token_limit
-from numstab_core.models.tasks.focus import Focus
-from numstab_core.models.tasks.picking import NamedTensors, classes_last, could_be_logits, output_field, pick, tokens_of
-from numstab_core.models.tasks.scoring import CustomMetric, LogitsSpec, OutputScorer
+from numstab_core.models.tasks.outputs.focus import Focus
+from numstab_core.models.tasks.outputs.picking import (
+    NamedTensors,
+    classes_last,
+    could_be_logits,
+    output_field,
+    pick,
+    tokens_of,
+)
+from numstab_core.models.tasks.outputs.scoring import CustomMetric, LogitsSpec, OutputScorer
 from numstab_core.results.outcome import WORST_ERROR, Metric, Outcome
 from numstab_core.results.skipped import Skipped
 from numstab_core.results.slices import OutputSlice, SliceMeasure

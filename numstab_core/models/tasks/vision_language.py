@@ -10,7 +10,7 @@ from numstab_core.engine.executable import Outputs
 from numstab_core.models.inputs.multimodal.picture_sizes import has_pictures_and_text, picture_tokens
 from numstab_core.models.inputs.pretrained_inputs import reads_pictures_in_text
 from numstab_core.models.tasks.generation import GENERATED_TOKENS, GenerationTask, generate_greedily
-from numstab_core.models.tasks.picking import IGNORED_LABEL, NamedTensors, output_field, token_mask
+from numstab_core.models.tasks.outputs.picking import IGNORED_LABEL, NamedTensors, output_field, token_mask
 
 
 class VisionLanguageTask(GenerationTask):

@@ -16,8 +16,8 @@ from numstab_core.models.inputs.pretrained_inputs import inputs_for, prepared_in
 from numstab_core.models.inputs.processors import Processors, has_tokenizer
 from numstab_core.models.inputs.prompt import InputOptions, PreparedInputs
 from numstab_core.models.inputs.text_inputs import TextStyle
+from numstab_core.models.sources.hugging_face.pretrained import explaining
 from numstab_core.models.sources.loaded_model import LoadedModel, batches_of
-from numstab_core.models.sources.pretrained import explaining
 from numstab_core.models.tasks.embeddings import text_settings_of
 from numstab_core.results.skipped import Skipped
 from numstab_core.rules.ports import OtherPart

@@ -12,7 +12,7 @@ from numstab_core.engine.precision import Precision
 from numstab_core.models.inputs.processors import Processors
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.models.tasks.embeddings import EmbeddingTask
-from numstab_core.models.tasks.picking import classes_last, output_field
+from numstab_core.models.tasks.outputs.picking import classes_last, output_field
 from numstab_core.rules.ports import OtherPart
 
 ReadOutput = Callable[[Any, Batch], Any]  # takes the candidate's output, and the batch that it ran

@@ -22,8 +22,8 @@ from numstab_core.exporters.compressed_tensors.folder_exporter import Compressed
 from numstab_core.exporters.compressed_tensors.folder_writer import weight_bytes
 from numstab_core.models.inputs.multimodal.picture_sizes import has_pictures_and_text
 from numstab_core.models.inputs.pretrained_inputs import reads_pictures_in_text
+from numstab_core.models.sources.hugging_face.stored_weights import main_format
 from numstab_core.models.sources.loaded_model import LoadedModel, StoredModel
-from numstab_core.models.sources.stored_weights import main_format
 from numstab_core.numerics.formats import FORMATS, FP32
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.skipped import Skipped

@@ -15,7 +15,7 @@ from numstab_core.base.errors import MissingFileError, NumstabError
 from numstab_core.base.phrases import first_of
 from numstab_core.files.sources import variants
 from numstab_core.files.sources.screening import read_settings, screened_copy
-from numstab_core.models.sources import configs, stored_weights
+from numstab_core.models.sources.hugging_face import configs, stored_weights
 from numstab_core.numerics.formats import Format
 from numstab_core.results.skipped import Skipped
 

@@ -25,9 +25,9 @@ from numstab_core.models.inputs.diffusion.pipeline_inputs import pipeline_inputs
 from numstab_core.models.inputs.diffusion.sizes import compression, native_side
 from numstab_core.models.inputs.prompt import InputOptions
 from numstab_core.models.sources.diffusion.components import build_component, known_class, other_variants
+from numstab_core.models.sources.hugging_face.pretrained import explaining
 from numstab_core.models.sources.loaded_model import LoadedModel, StoredModel, batches_of
 from numstab_core.models.sources.model_source import ModelSource, fetched
-from numstab_core.models.sources.pretrained import explaining
 from numstab_core.models.tasks.diffusion import DiffusionTask
 from numstab_core.numerics.formats import FP32, Format
 from numstab_core.results.skipped import Skipped

@@ -19,8 +19,8 @@ from numstab_core.files.sources.checkpoint import Checkpoint
 from numstab_core.files.tensor import Tensor
 from numstab_core.models.sources.gguf.rope import RopeFactors
 from numstab_core.models.sources.gguf.tokenising import KEY
-from numstab_core.models.sources.originals import originals_of, outside_language_model
-from numstab_core.models.sources.quantised_checkpoints import DequantisedModel, dequantised
+from numstab_core.models.sources.hugging_face.originals import originals_of, outside_language_model
+from numstab_core.models.sources.hugging_face.quantised_checkpoints import DequantisedModel, dequantised
 from numstab_core.numerics.formats import FP32
 from numstab_core.numerics.rounding import widen
 from numstab_core.numerics.scaled.targets import GgmlFormat, ScaledFormat, Target

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from numstab_core.analyses.diff.hooked_model import HookedModel
-from numstab_core.analyses.diff.quantised_weights import explained_by_quantisation
-from numstab_core.analyses.diff.weight_comparison import remove_weight_rounding, weights_or_code
+from numstab_core.analyses.diff.modules.hooked_model import HookedModel
+from numstab_core.analyses.diff.modules.quantised_weights import explained_by_quantisation
+from numstab_core.analyses.diff.modules.weight_comparison import remove_weight_rounding, weights_or_code
 from numstab_core.backends.torch.pairing.activation_cache import ActivationCache, CallKey
 from numstab_core.backends.torch.pairing.activation_patching import (
     SURELY_SAME_DB,
@@ -27,7 +27,7 @@ from numstab_core.backends.torch.pairing.steps import Step, steps_of
 from numstab_core.backends.torch.structure import repeated_blocks
 from numstab_core.base.phrases import listed
 from numstab_core.engine.module_names import lineage
-from numstab_core.models.tasks.picking import real_tensors_in, token_mask
+from numstab_core.models.tasks.outputs.picking import real_tensors_in, token_mask
 from numstab_core.numerics.scaled.targets import Target
 from numstab_core.results.wording import module_text
 from numstab_core.rules.ports import FLOOR_DB, NOISIEST_FLOOR_DB, OTHER_FUNCTION_MARGIN_DB

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from numstab_core.analyses.diff.diff_result import Explanation
-from numstab_core.analyses.diff.hooked_model import HookedModel
 from numstab_core.analyses.diff.model_pair import ModelPair
-from numstab_core.analyses.diff.module_faults import ModuleIsolation
-from numstab_core.analyses.diff.module_rows import ModuleMeasurements, call_name, judge_modules
-from numstab_core.analyses.diff.quantised_weights import gradients_of_modules
+from numstab_core.analyses.diff.modules.hooked_model import HookedModel
+from numstab_core.analyses.diff.modules.module_faults import ModuleIsolation
+from numstab_core.analyses.diff.modules.module_rows import ModuleMeasurements, call_name, judge_modules
+from numstab_core.analyses.diff.modules.quantised_weights import gradients_of_modules
 from numstab_core.backends.torch.pairing.activation_cache import CallKey
 from numstab_core.backends.torch.pairing.activation_patching import ModulePair, Partners
 from numstab_core.backends.torch.torch_model import TorchModel

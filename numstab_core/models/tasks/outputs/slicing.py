@@ -12,7 +12,7 @@ from numstab_core.backends.torch.workload import Batch
 from numstab_core.engine.slices.of_pictures import Images
 from numstab_core.engine.slices.of_sequences import worst_changed_slices, worst_kl_slices
 from numstab_core.engine.slices.of_values import MeasuredTensor, TensorPlace, measure_tensor
-from numstab_core.models.tasks.picking import NamedTensors, example_lengths
+from numstab_core.models.tasks.outputs.picking import NamedTensors, example_lengths
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.formats import FP32
 from numstab_core.numerics.masks import fill_of, shared_fill

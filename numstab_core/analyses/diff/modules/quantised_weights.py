@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from numstab_core.analyses.diff.weight_comparison import partnered_tensors, pieces_of, weights_agree
+from numstab_core.analyses.diff.modules.weight_comparison import partnered_tensors, pieces_of, weights_agree
 from numstab_core.backends.torch.lazy_tensors import extremes, in_memory
 from numstab_core.backends.torch.pairing.activation_cache import CallKey
 from numstab_core.backends.torch.structure import repeated_blocks

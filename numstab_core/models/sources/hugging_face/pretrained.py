@@ -19,7 +19,7 @@ from numstab_core.files.tensor import ReadOptions
 from numstab_core.models.inputs.pretrained_inputs import inputs_for
 from numstab_core.models.inputs.processors import Processors, has_tokenizer
 from numstab_core.models.inputs.prompt import InputOptions, PreparedInputs
-from numstab_core.models.sources import adapters, configs, stored_weights
+from numstab_core.models.sources.hugging_face import adapters, configs, stored_weights
 from numstab_core.models.sources.loaded_model import LoadedModel, batches_of, from_module
 from numstab_core.models.sources.model_source import ModelSource, fetched
 from numstab_core.models.tasks.registry import task_for

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from numstab_core.analyses.diff.weight_comparison import weights_agree
+from numstab_core.analyses.diff.modules.weight_comparison import weights_agree
 from numstab_core.backends.torch.pairing.activation_cache import sample_of
 
 _LEAST_POWER = 2  # of two. A layer that is off by less could be so by mistake, and still do little harm.

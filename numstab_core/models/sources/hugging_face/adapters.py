@@ -11,7 +11,7 @@ from transformers.models.auto import modeling_auto
 from numstab_core.base.errors import MissingFileError, NumstabError
 from numstab_core.base.extras import check_versions, import_extra
 from numstab_core.files.sources.screening import read_settings, read_unscreened
-from numstab_core.models.sources.stored_weights import read_weights
+from numstab_core.models.sources.hugging_face.stored_weights import read_weights
 
 CONFIG = "adapter_config.json"
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from numstab_core.analyses.diff.module_faults import ModuleFault
+from numstab_core.analyses.diff.modules.module_faults import ModuleFault
 from numstab_core.backends.torch.pairing.activation_cache import CallKey
 from numstab_core.backends.torch.pairing.activation_patching import ModulePair
 from numstab_core.engine import name_guesses

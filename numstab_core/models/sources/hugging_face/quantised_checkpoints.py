@@ -20,7 +20,7 @@ from numstab_core.engine.quantised_layers import Layer
 from numstab_core.files.quantised.config import ConfigSection, QuantisationConfig, config_in, section, sections
 from numstab_core.files.quantised.layouts import modelopt
 from numstab_core.files.sources.checkpoint import Checkpoint, Source, commonest_formats
-from numstab_core.models.sources import configs, stored_weights
+from numstab_core.models.sources.hugging_face import configs, stored_weights
 from numstab_core.numerics.rounding import widen
 from numstab_core.numerics.scaled.targets import Target, parse_scaled
 from numstab_core.results.skipped import Skipped

@@ -17,9 +17,9 @@ from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.engine.batch_metrics import BatchMetrics, LogitChoices
 from numstab_core.engine.executable import Outputs
 from numstab_core.engine.slices.of_pictures import latent_slices, picture_slices
-from numstab_core.models.tasks import logits
-from numstab_core.models.tasks.focus import Focus
-from numstab_core.models.tasks.picking import (
+from numstab_core.models.tasks.outputs import logits
+from numstab_core.models.tasks.outputs.focus import Focus
+from numstab_core.models.tasks.outputs.picking import (
     NamedTensors,
     classes_last,
     integer_outputs,
@@ -28,7 +28,7 @@ from numstab_core.models.tasks.picking import (
     predicts_tokens,
     tensors_named,
 )
-from numstab_core.models.tasks.slicing import Slicer, TensorPairs, comparable_arrays
+from numstab_core.models.tasks.outputs.slicing import Slicer, TensorPairs, comparable_arrays
 from numstab_core.numerics.difference import Difference, difference
 from numstab_core.numerics.formats import FP32
 from numstab_core.numerics.masks import is_finite_or_masked
