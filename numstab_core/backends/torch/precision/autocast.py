@@ -1,6 +1,7 @@
 """CUDA's autocast rules, for use on a CPU, whose own rules leave softmax, norms and sums in half precision.
 
-The lists follow ATen/autocast_mode.h, and a test holds them to real autocast on fake tensors.
+The lists follow ATen/autocast_mode.h, and a test holds them to real autocast on fake tensors. A function under
+`custom_fwd(device_type="cuda")` does not see that this autocast is on, so its backward pass may raise.
 """
 
 import torch
