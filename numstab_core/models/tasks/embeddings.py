@@ -17,8 +17,8 @@ from numstab_core.engine.batch_metrics import BatchMetrics, mean_of, share_of
 from numstab_core.engine.executable import Outputs
 from numstab_core.models.inputs.processors import Processors
 from numstab_core.models.inputs.text_inputs import TextStyle
-from numstab_core.models.tasks.picking import NamedTensors, output_field, real_tensors_in, token_mask
-from numstab_core.models.tasks.scoring import LogitsSpec
+from numstab_core.models.tasks.outputs.picking import NamedTensors, output_field, real_tensors_in, token_mask
+from numstab_core.models.tasks.outputs.scoring import LogitsSpec
 from numstab_core.models.tasks.task import Metrics, Task, class_ends_with, observations_by_side
 from numstab_core.numerics.arrays import as_array
 from numstab_core.results.outcome import Metric
@@ -75,10 +75,14 @@ class EmbeddingTask(Task):
         known = {"Transformer", "Normalize"}
         if self.pooling:
             known.add("Pooling")
-        self.unread = tuple(
-            Skipped(f"The model's {step} step", f"numstab could not run it from {path or 'its folder'}", unread=1)
-            for step, path in steps.items()
-            if step not in known
+        self._other_steps = {step: path for step, path in steps.items() if step not in known}
+        self.unread = self.steps_not_run("model")
+
+    def steps_not_run(self, owner: str) -> tuple[Skipped, ...]:
+        """The steps of sentence-transformers that numstab cannot run. `owner` is what to call the model."""
+        return tuple(
+            Skipped(f"The {owner}'s {step} step", f"numstab could not run it from {path or 'its folder'}", unread=1)
+            for step, path in self._other_steps.items()
         )
 
     @classmethod

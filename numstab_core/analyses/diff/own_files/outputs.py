@@ -12,7 +12,7 @@ from numstab_core.engine.precision import Precision
 from numstab_core.models.inputs.processors import Processors
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.models.tasks.embeddings import EmbeddingTask
-from numstab_core.models.tasks.picking import classes_last, output_field
+from numstab_core.models.tasks.outputs.picking import classes_last, output_field
 from numstab_core.rules.ports import OtherPart
 
 ReadOutput = Callable[[Any, Batch], Any]  # takes the candidate's output, and the batch that it ran
@@ -46,7 +46,7 @@ def own_pooling(reference: LoadedModel, own: Processors, comparison: FileCompari
     """What makes embeddings of the candidate's output, if the reference is scored by its pooled ones."""
     expected, given = EmbeddingTask(reference.task.processors), EmbeddingTask(own)
     is_run = isinstance(reference.task, EmbeddingTask) and bool(expected.pooling)
-    comparison.unread += [replace(step, name=step.name.replace("model's", "candidate's")) for step in given.unread]
+    comparison.unread += given.steps_not_run("candidate")
     if not given.pooling:
         if expected.pooling:
             comparison.borrowed.append("pooling")

@@ -25,9 +25,9 @@ from numstab_core.models.inputs.diffusion.pipeline_inputs import pipeline_inputs
 from numstab_core.models.inputs.diffusion.sizes import compression, native_side
 from numstab_core.models.inputs.prompt import InputOptions
 from numstab_core.models.sources.diffusion.components import build_component, known_class, other_variants
+from numstab_core.models.sources.hugging_face.pretrained import explaining
 from numstab_core.models.sources.loaded_model import LoadedModel, StoredModel, batches_of
-from numstab_core.models.sources.model_source import ModelSource
-from numstab_core.models.sources.pretrained import explaining, fetched
+from numstab_core.models.sources.model_source import ModelSource, fetched
 from numstab_core.models.tasks.diffusion import DiffusionTask
 from numstab_core.numerics.formats import FP32, Format
 from numstab_core.results.skipped import Skipped
@@ -63,7 +63,7 @@ def load(source: ModelSource, input_options: InputOptions, run_options: RunOptio
     is_pipeline = isinstance(model.module, PipelineModule)
     task = DiffusionTask(native_side(model.module), compression(model.module), is_pipeline, opened.has_force_upcast)
     batches = tuple(inputs.batches) if is_pipeline else batches_of(inputs.batches)
-    unread = () if input_options.apart else opened.unread  # a plan is for the widest weights, whatever lies beside them
+    unread = () if input_options.ignores_other_variants else opened.unread
     loaded = LoadedModel(model, batches, label, task, unread=unread, origin=opened.origin).described_by(inputs)
     if opened.left_out:
         return replace(loaded, notes=(*loaded.notes, f"Not run: its {listed(opened.left_out)}."))
