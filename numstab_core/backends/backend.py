@@ -1,9 +1,10 @@
 """The base class of a model as a back end has loaded it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Self
 
+from numstab_core.backends.torch.kept_outputs import KeptOutputs
 from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError
@@ -28,6 +29,7 @@ class BackendModel(ABC):
     reference_format: Format = FP32
     device_name = "cpu"
     is_graph = False  # results say so, since a graph has nodes where other models have modules
+    _kept_outputs: KeptOutputs | None = None
 
     @abstractmethod
     def run(self, batches: Sequence[Batch]) -> Iterator[Execution]:
@@ -44,6 +46,14 @@ class BackendModel(ABC):
     @abstractmethod
     def describe_run(self, precision: Precision) -> str:
         """Where and how it runs, for a result's evidence: "on CPU, with ..."."""
+
+    def keep_outputs(self) -> None:
+        """From now on, run each batch only once at full precision. It pays where candidates come one after another."""
+        self._kept_outputs = self._kept_outputs or KeptOutputs()
+
+    def _once(self, batch: Batch, how: Hashable, run: Callable[[], Execution]) -> Execution:
+        """For a back end's `run`. `how` is all else that the output depends on."""
+        return self._kept_outputs.of(batch, how, run) if self._kept_outputs else run()
 
     @property
     def traceable(self) -> Self:

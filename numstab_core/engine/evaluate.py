@@ -128,21 +128,20 @@ def evaluate(
     after_batch: Callable[[list[Evaluation]], None] = lambda evaluations: None,
     align: Align | None = None,
     generate: bool = True,
-    reference_run: Iterable[Execution] | None = None,
     workers: Workers | None = None,
 ) -> list[Evaluation]:
     """Score each candidate against the reference. Every verdict on a running model starts here.
 
     The reference runs once for all candidates, and no output outlives its batch. `after_batch` sees the evaluations
     as they grow. `align` is for a candidate that is another model, with outputs of its own. A search, which only
-    wants a figure, can save time by turning `generate` off. `reference_run` stands in for running the reference.
-    With `workers`, the batches run there, and only the text or pictures are generated here.
+    wants a figure, can save time by turning `generate` off. With `workers`, the batches run there, and only the text
+    or pictures are generated here.
     """
     evaluations = [Evaluation(reference, candidate, task, batches, align) for candidate in candidates]
     if workers:
         scored = workers.scored_batches([candidate.precision for candidate in candidates], batches)
     else:
-        scored = scored_batches(reference_run or reference.run(batches), candidates, task, batches, align)
+        scored = scored_batches(reference, candidates, task, batches, align)
     for by_candidate in scored:
         for evaluation, (result, weight_use) in zip(evaluations, by_candidate, strict=True):
             evaluation.results.append(result)
@@ -175,7 +174,7 @@ def measure(reference: Executable, candidate: Executable, task: Scoring, batches
 
 
 def scored_batches(
-    reference_run: Iterable[Execution],
+    reference: Executable,
     candidates: Sequence[Executable],
     task: Scoring,
     batches: Sequence[Any],
@@ -183,7 +182,7 @@ def scored_batches(
 ) -> Iterator[list[ScoredBatch]]:
     """Run the candidates on each batch in turn, and score them against the reference's run of it."""
     candidate_runs = [candidate.run(batches) for candidate in candidates]
-    for batch, expected in zip(batches, reference_run, strict=True):
+    for batch, expected in zip(batches, reference.run(batches), strict=True):
         scorer = task.scorer(expected.outputs, [batch])
         yield [_score_batch(task, align, batch, expected, scorer, next(run)) for run in candidate_runs]
 

@@ -1,6 +1,6 @@
 """What the analyses ask of a kind of file: to write a model in chosen formats, and to open what was written."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
@@ -52,7 +52,6 @@ def evaluate_written(
     task: Scoring,
     batches: Sequence[Any],
     progress: Progress,
-    reference_run: Iterable[Execution] | None = None,
 ) -> Evaluation:
     """Open a written file, and evaluate it against the model that it was made from."""
 
@@ -60,12 +59,5 @@ def evaluate_written(
         progress(len(evaluations[0].results) / len(batches), "Running what was written")
 
     progress(0, "Loading what was written")
-    (evaluation,) = evaluate(
-        reference,
-        [exporter.open(precision, destination)],
-        task,
-        batches,
-        after_batch=report,
-        reference_run=reference_run,
-    )
+    (evaluation,) = evaluate(reference, [exporter.open(precision, destination)], task, batches, after_batch=report)
     return evaluation

@@ -17,7 +17,6 @@ from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import CPU, RunOptions
 from numstab_core.backends.torch.pairing.cached_decoding import run_cached
 from numstab_core.backends.torch.precision.hugging_face import is_pretrained, transformers_silenced
-from numstab_core.backends.torch.remembered_run import RememberedRun
 from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted
@@ -96,10 +95,8 @@ def diff_several(
     if not candidates:
         raise NumstabError("The list of candidates is empty.")
 
-    def diff_candidate(source: ModelSource, reference_run: RememberedRun, stage: Progress) -> Run:
-        pair = _open_pair(model, source, options, stage)
-        has_same_inputs = pair.model.batches is model.batches  # a GGUF file gets no pictures
-        return _diff_pair(pair, source, options, stage, reference_run if has_same_inputs else None)
+    def diff_candidate(source: ModelSource, stage: Progress) -> Run:
+        return _diff_pair(_open_pair(model, source, options, stage), source, options, stage)
 
     return rank(model, candidates, diff_candidate, progress)
 
@@ -122,13 +119,7 @@ def _sides_on_a_worker(source: ModelSource | None, options: DiffOptions, model: 
     return Sides(pair.model, lambda precision: pair.running_candidate(), pair.own_files.align)
 
 
-def _diff_pair(
-    pair: ModelPair,
-    source: ModelSource | None,
-    options: DiffOptions,
-    progress: Progress,
-    reference_run: RememberedRun | None = None,
-) -> Run:
+def _diff_pair(pair: ModelPair, source: ModelSource | None, options: DiffOptions, progress: Progress) -> Run:
     """Judge the candidate against the reference, and then look for the modules or nodes in which the two part."""
     model = pair.model
 
@@ -145,7 +136,6 @@ def _diff_pair(
                 model.batches,
                 after_batch=report,
                 align=pair.own_files.align,
-                reference_run=reference_run,
                 workers=workers,
             )
         stage = stage_progress(progress, 0.4, 0.6, "Checking the range of the candidate's values")

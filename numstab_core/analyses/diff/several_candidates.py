@@ -8,12 +8,11 @@ from pathlib import Path
 from msgspec.structs import replace as with_fields
 
 from numstab_core.backends.torch.isolation import isolated
-from numstab_core.backends.torch.memory import CPU, give_back_memory
-from numstab_core.backends.torch.remembered_run import RememberedRun
+from numstab_core.backends.torch.memory import give_back_memory
 from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, stage_progress
-from numstab_core.engine.evaluate import evaluate
+from numstab_core.engine.evaluate import measure
 from numstab_core.engine.precision import expand_recipe
 from numstab_core.files.llama_cpp.split_files import with_other_parts
 from numstab_core.models.sources.loaded_model import LoadedModel
@@ -23,21 +22,21 @@ from numstab_core.results.details import CompareDetails, Floor, OutputScore
 from numstab_core.results.ranking import Ranking
 from numstab_core.results.run import Run
 
-DiffOne = Callable[[ModelSource, RememberedRun, Progress], Run]
+DiffOne = Callable[[ModelSource, Progress], Run]
 
 
 def rank(model: LoadedModel, candidates: Sequence[ModelSource], diff_one: DiffOne, progress: Progress) -> Ranking:
     """Open and judge one candidate at a time. One that cannot be run is named, unless none can be."""
     candidates = _once_each(candidates)
     steps = len(candidates) + 1
-    reference_run = RememberedRun(model.executable, model.batches)
+    model.executable.keep_outputs()
     progress(0, f"Running {model.label} in fp32 and in 16 bits")
-    floor = _floor(model, reference_run)
+    floor = _floor(model)
     runs, failures = {}, {}
     for number, (name, source) in enumerate(zip(_names(candidates), candidates, strict=True), 1):
         stage = stage_progress(progress, number / steps, (number + 1) / steps, f"{number} of {steps - 1}, {name}")
         try:
-            run = diff_one(replace(source, label=name), reference_run, stage)
+            run = diff_one(replace(source, label=name), stage)
             runs[name] = replace(run, details=with_fields(CompareDetails.of(run), floor=floor).as_dict())
         except NumstabError as error:
             failures[name] = str(error)
@@ -57,7 +56,7 @@ def _once_each(candidates: Sequence[ModelSource]) -> list[ModelSource]:
     return list(by_files.values())
 
 
-def _floor(model: LoadedModel, reference_run: RememberedRun) -> Floor | None:
+def _floor(model: LoadedModel) -> Floor | None:
     """The reference in the 16-bit format that it is stored in, or else in bf16. A graph has no form in that."""
     reference = model.executable
     if not isinstance(reference, TorchModel):
@@ -65,11 +64,8 @@ def _floor(model: LoadedModel, reference_run: RememberedRun) -> Floor | None:
     stored_in = reference.stored_in.name if reference.stored_in else ""
     format = stored_in if stored_in in MODEL_FORMATS else "bf16"
     narrow = reference.under(reference.precision_for(expand_recipe(reference.usual_recipe, format)))
-    with isolated(CPU):
-        (evaluation,) = evaluate(
-            reference, [narrow], model.task, model.batches, generate=False, reference_run=reference_run
-        )
-    return Floor(format, OutputScore.of(evaluation.outcome()))
+    with isolated(reference.device):
+        return Floor(format, OutputScore.of(measure(reference, narrow, model.task, model.batches)))
 
 
 def _names(candidates: Sequence[ModelSource]) -> list[str]:

@@ -243,7 +243,6 @@ def _write_and_evaluate(
             quantizer.model.task,
             quantizer.data.held_out,
             stage_progress(progress, 0.4, 1),
-            quantizer.held_out_run,
         )
     except NumstabError as error:
         raise NumstabError(f"Nothing was written, as {error}") from error

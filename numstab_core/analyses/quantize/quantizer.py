@@ -13,12 +13,11 @@ from numstab_core.analyses.quantize.containers.container import Container
 from numstab_core.analyses.quantize.quantize_options import QuantizeSettings
 from numstab_core.analyses.quantize.scores import LayerGroup, LayerScores, harm_of
 from numstab_core.backends.torch.memory import give_back_memory
-from numstab_core.backends.torch.remembered_run import RememberedRun
 from numstab_core.backends.torch.side_by_side import side_by_side
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted
 from numstab_core.base.progress import Progress, stage_progress
-from numstab_core.engine.evaluate import evaluate, measure
+from numstab_core.engine.evaluate import measure
 from numstab_core.engine.executable import Executable
 from numstab_core.engine.precision import IN_FP32, LayerFormats, Precision
 from numstab_core.engine.quantised_layers import Calibration, Layer, with_tied_names
@@ -50,12 +49,12 @@ class Quantizer(ABC):
         self.model = model
         self.settings = settings
         self.reference = model.executable
+        self.reference.keep_outputs()
         self.container = container
         self.groups = container.groups
         self.layers = [layer for layers in self.groups.values() for layer in layers]
         self.sizes = container.sizes()
         self.data = calibration_data(model.batches, most_tokens)
-        self.held_out_run = RememberedRun(self.reference, self.data.held_out)
         self.notes = [*self.sizes.notes, str(self.data), *model.notes]
         self._scratch = scratch
         self._workers = workers
@@ -159,12 +158,7 @@ class Quantizer(ABC):
     def measure(self, precision: Precision) -> Outcome:
         """The figures on the held-out inputs."""
         give_back_memory()
-        candidates = [self._running(precision)]
-        task, batches = self.model.task, self.data.held_out
-        (evaluation,) = evaluate(
-            self.reference, candidates, task, batches, generate=False, reference_run=self.held_out_run
-        )
-        return evaluation.outcome()
+        return measure(self.reference, self._running(precision), self.model.task, self.data.held_out)
 
     def time_of(self, precision: Precision) -> float | None:
         """The model's time in these formats, as a share of its time in fp32. None if its kernels cannot be run."""

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -50,9 +51,7 @@ class OnnxModel(BackendModel):
         self.graph = graph
         self.machine = GraphRuntime(graph)
         self.adapt_inputs = adapt_inputs
-        self.also_scored = scores_behind_integer_outputs(
-            graph
-        )  # values that count as outputs, such as the scores of an ArgMax
+        self.also_scored = scores_behind_integer_outputs(graph)  # they count as outputs, as an ArgMax's scores do
 
     def prepared(self, options: RunOptions, batches: Sequence[Batch], progress: Progress) -> Self:
         if options.device.type != "cpu" or options.reference is not FP32 or options.whole_copies:
@@ -126,9 +125,12 @@ class OnnxModel(BackendModel):
         return OnnxModel(replace(graph, constants={**graph.constants, **weights}), self.adapt_inputs)
 
     def run(self, batches: Sequence[Batch], watch: Watch | None = None) -> Iterator[Execution]:
+        def run_one(batch: Batch) -> Execution:
+            return Execution([self.output_of(self.interpreter(batch), watch=watch)])
+
         for number, batch in enumerate(batches, 1):
             try:
-                yield Execution([self.output_of(self.interpreter(batch), watch=watch)])
+                yield run_one(batch) if watch else self._once(batch, self.adapt_inputs, partial(run_one, batch))
             except NodeError as error:
                 which = f"input {number:,} of these {len(batches):,}" if len(batches) > 1 else "this input"
                 raise NumstabError(f"{self.graph.label} cannot be run on {which}: {error}.") from error

@@ -98,7 +98,9 @@ class TorchModel(BackendModel):
         self._takes_inputs_as_given: bool | None = None  # in its own types; found by trying
 
     def with_options(self, options: RunOptions) -> Self:
-        return type(self)(self.module, self.label, options, self.stored_in, self.adapt_inputs)
+        model = type(self)(self.module, self.label, options, self.stored_in, self.adapt_inputs)
+        model._kept_outputs = self._kept_outputs
+        return model
 
     def forecast(self, batches: Sequence[Batch], options: RunOptions) -> ResourceForecast:
         """What an analysis will take. Raises NumstabError if there is not enough free memory."""
@@ -198,7 +200,8 @@ class TorchModel(BackendModel):
         kept = self.kept_weights(batches)
         for number, batch in enumerate(batches, 1):
             which = f"input {number:,} of these {len(batches):,}" if len(batches) > 1 else "these inputs"
-            yield kept.used_by(partial(self.attempt, partial(run_one, batch), which))
+            run = partial(kept.used_by, partial(self.attempt, partial(run_one, batch), which))
+            yield run() if watcher else self._once(batch, (self.adapt_inputs, self.device, self.wide_dtype), run)
 
     def kept_weights(self, batches: Sequence[Batch]) -> KeptWeights:
         """Where a run of these batches keeps converted weights. Runs that take turns share one place."""

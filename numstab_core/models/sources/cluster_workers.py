@@ -158,4 +158,4 @@ def _score(precisions: Sequence[Precision], batches: Sequence[Batch], sides: Sid
     batches = [sides.own(batch) for batch in batches]
     candidates = [sides.candidate_in(precision) for precision in precisions]
     model = sides.model
-    return list(scored_batches(model.executable.run(batches), candidates, model.task, batches, sides.align))
+    return list(scored_batches(model.executable, candidates, model.task, batches, sides.align))

@@ -1,6 +1,7 @@
 """Opens the model that a request names, within what the server allows."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from numstab_core.backends.torch.memory import RunOptions
@@ -17,7 +18,10 @@ from numstab_core.models.tasks.registry import OutputOptions
 from numstab_core.service.access import Access
 from numstab_core.service.answers import SourceFiles
 from numstab_core.service.requests import InputSpec, SourceSpec
+from numstab_core.service.working.kept_model import KeptModel
 from numstab_core.service.working.sources import allowed_place, onnx_file_of
+
+_LAST_MODEL = KeptModel()
 
 
 def open_requested_model(
@@ -50,7 +54,10 @@ def open_requested_model(
         axes=inputs.axes,
     )
     model_source = _model_source(source, access, progress)
-    return open_model(model_source, input_options, OutputOptions(inputs.output_kind), run_options, progress)
+    outputs = OutputOptions(inputs.output_kind)
+    files = (model_source.places, model_source.label, files_of_model(source, access).stamps)
+    open_anew = partial(open_model, model_source, input_options, outputs, run_options, progress)
+    return _LAST_MODEL.opened(files, (inputs, batching), run_options, open_anew)
 
 
 def files_of_model(source: SourceSpec, access: Access) -> SourceFiles:
