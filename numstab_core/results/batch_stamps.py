@@ -1,4 +1,8 @@
-"""The stamp on each batch of a .numstab file, by which a reader knows that the batch is whole and in its place."""
+"""The stamp on each batch of a .numstab file, by which a reader knows that the batch is whole and in its place.
+
+It is the sign § and three numbers of 8 hexadecimal digits each: the batch's number, its length in bytes, and the CRC-32
+of all its other bytes. That checksum starts from the CRC-32 of the schema.
+"""
 
 import re
 import zlib

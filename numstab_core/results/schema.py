@@ -1,4 +1,9 @@
-"""The columns of a Run's table, which are the same whatever analysis filled it. See docs/measures.md."""
+"""The columns of a Run's table, which are the same whatever analysis filled it. See docs/measures.md.
+
+With x as the reference and y as the candidate, `sqnr_db` is 10 log10(Σx² / Σ(x - y)²) over the finite x. In a cast, a
+value that overflows counts there as clipped. `bits` is `sqnr_db` / 6.02, between 0 and the reference's precision. `std`
+is that of the population. If any value is `mismatched`, the error's columns are NaN.
+"""
 
 import pyarrow as pa
 

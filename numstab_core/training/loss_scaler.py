@@ -43,7 +43,9 @@ class LossScalerSettings:
 class LossScaler:
     """A dynamic loss scaler for NumPy or torch.
 
-    It follows torch's GradScaler step for step, but stays between `min_scale` and `max_scale`.
+    It follows torch's GradScaler step for step, but stays between `min_scale` and `max_scale`. In each step, `scale`
+    the loss, ask `has_overflow` of its gradients, `unscale` and apply them unless they do, and pass the answer to
+    `update`. `state_dict` and `load_state_dict` keep the scale with a checkpoint.
     """
 
     def __init__(

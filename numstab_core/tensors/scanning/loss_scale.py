@@ -1,4 +1,8 @@
-"""What a loss scale does to gradients, from their exponent histograms. The method is in docs/training.md."""
+"""What a loss scale does to gradients, from their exponent histograms.
+
+Overflow is exact, by each tensor's peak. For the SQNR, a bin adds uniform rounding noise, or all its energy if it is
+flushed to zero. The tests hold that to within 0.6 dB of real casts.
+"""
 
 import math
 from collections.abc import Iterable, Mapping

@@ -70,7 +70,10 @@ class TensorTracker:
 
     @classmethod
     def preset(cls, name: str, **settings: Any) -> Self:
-        """Make a tracker with the settings `minimal`, `comprehensive`, or `filtered`, which needs `operations`."""
+        """Make a tracker with the settings `minimal`, `comprehensive`, or `filtered`, which needs `operations`.
+
+        The first keeps 100 operations and 10 snapshots. The second keeps 10,000 and 1,000, and takes them by itself.
+        """
         if name not in _PRESETS:
             raise NumstabError(f"{name!r} is not a preset. Choose from {', '.join(_PRESETS)}.")
         if name == "filtered" and settings.get("operations") is None:

@@ -1,4 +1,8 @@
-"""Answers "which precision should I train in?" from a recording. The method is in docs/training.md."""
+"""Answers "which precision should I train in?" from a recording, by the rules in precision_rules.py.
+
+The tests train a small model in each way, and check that a way is safe exactly where it keeps nine tenths of what fp32
+gains.
+"""
 
 import math
 from dataclasses import replace

@@ -1,7 +1,8 @@
 """Restores the zero points of GPTQ's first version, which stores each of them less one.
 
 Some writers subtract the one from each field. Others subtract a constant from each packed word, so that a zero point of
-0 borrows from its neighbour.
+0 borrows from its neighbour. No reader can restore what a writer has lost: AutoRound stores a zero point of 0 as 1 from
+0.16 on, and AutoGPTQ overwrites the zero points that follow a 0 in the same word.
 """
 
 import re

@@ -1,4 +1,8 @@
-"""Reads numbers from text, without their titles, header and index. The rules are in docs/files.md."""
+"""Reads numbers from text, without their titles, header and index.
+
+The first column is taken for an index if it holds labels, if its heading is blank or a word such as `step`, or if it
+counts up from 0 or 1 in a table that has a header and fractions. Text that could be read in two ways is refused.
+"""
 
 import re
 from collections.abc import Iterator
