@@ -12,6 +12,7 @@ import pyarrow as pa
 from numstab_core.base.damaged import reading_file
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted, listed
+from numstab_core.numerics.formats import MODEL_FORMATS
 from numstab_core.results import container
 from numstab_core.results import curves as curve
 from numstab_core.results.checks import CheckName
@@ -90,7 +91,11 @@ def _judged(header: dict[str, Any], ranks: dict[int, container.Content], runs_ba
     followed = [(note["step"], msgspec.convert(note["links"], Links)) for note in first_rank_notes if "links" in note]
 
     replaced = max(_replaced_steps(ranks[rank].batches, batches) for rank, batches in chosen.items())
-    skipped = _skipped(ranks, world_size, notes, values_in(table))
+    values = values_in(table)
+    skipped = (
+        *_skipped(ranks, world_size, notes, values),
+        *_unmeasured_formats(table, notes, header["formats"], values),
+    )
     evidence = [
         _evidence(table, curves, world_size=world_size, ranks_read=len(ranks), replaced_steps=replaced),
         *_other_runs(next(iter(runs.values())), runs_back),
@@ -121,7 +126,9 @@ def _with_findings(
     followed = [(step, links) for step, links in followed if failure is None or step < failure]
     eps = _latest_eps(notes)
     rescaled = [note["step"] for note in notes if note.get("rescaled")]
-    used = _formats_used(unjudged.table, curves, notes)
+    used = _formats_used(unjudged.table, notes)
+    if curves["loss_scale"].notna().any():  # only fp16 needs a loss scaler
+        used.add("fp16")
     run = unjudged
     if len(run.table):  # a run that switched to fp16 would take a loss scaler
         run = judge_tensors(run, Thresholds(), scaled_gradients="fp16" not in used or any(curves["loss_scale"] > 1))
@@ -160,13 +167,19 @@ def _links_measured(followed: list[Links]) -> list[str]:
     return names
 
 
-def _formats_used(table: pd.DataFrame, curves: pd.DataFrame, notes: list[dict[str, Any]]) -> set[str]:
-    """Return the formats of the run's tensors and of its autocast, and fp16 if it has a loss scaler."""
-    used = {str(dtype) for dtype in table["dtype"].unique()}
-    used.update(note["autocast"] for note in notes if "autocast" in note)
-    if curves["loss_scale"].notna().any():
-        used.add("fp16")
-    return used
+def _formats_used(table: pd.DataFrame, notes: list[dict[str, Any]]) -> set[str]:
+    """Return the formats of the run's tensors and of its autocast."""
+    return {*map(str, table["dtype"].unique()), *(note["autocast"] for note in notes if "autocast" in note)}
+
+
+def _unmeasured_formats(
+    table: pd.DataFrame, notes: list[dict[str, Any]], measured: list[str], values: int
+) -> Iterator[Skipped]:
+    """Yield each 16-bit format that the run uses but was not checked in, where updates may be lost unseen."""
+    used = _formats_used(table, notes)
+    for format in MODEL_FORMATS:
+        if format in used and format not in measured:
+            yield Skipped(format, "the run uses it, but the recorder's `formats` leave it out", unread=max(values, 1))
 
 
 def _replaced_steps(in_file: Batches, run: Batches) -> int:

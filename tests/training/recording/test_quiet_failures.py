@@ -142,3 +142,17 @@ def test_a_network_whose_units_have_all_died(tmp_path):
             model.zero_grad()
     found = {each.name for each in ns.load(tmp_path / "t.numstab").findings if each.kind == "vanishing_gradient"}
     assert found == {"0.weight.grad", "2.weight.grad"}
+
+
+@pytest.mark.parametrize(("formats", "verdict"), [("fp16,bf16", "unsafe"), ("fp16", "risky")])
+def test_leaving_out_the_format_that_a_run_trains_in_does_not_clear_it(path, formats, verdict):
+    model = nn.Linear(64, 1, bias=False, dtype=torch.bfloat16)
+    with torch.no_grad():
+        model.weight.fill_(1)
+        model.weight[0, 0] = 0
+    optimizer = torch.optim.SGD(model.parameters(), 2**-12)  # an eighth of the least that moves a 1 in bf16
+    with ns.record(model, path, optimizer, formats=formats) as recorder:
+        for _ in range(12):
+            update(recorder, optimizer, model(torch.ones(1, 64, dtype=torch.bfloat16)).sum())
+    assert (model.weight[0, 1:] == 1).all()
+    assert ns.load(path).verdict == verdict
