@@ -61,3 +61,10 @@ def test_a_larger_outlier_never_improves_a_verdict(format, side):
         ranks.append(["safe", "risky", "unsafe"].index(ns.scan({"fc.weight": values}, format).verdict))
     assert ranks == sorted(ranks)
     assert ranks[-1] > 0  # the outlier's whole row or group has become zero
+
+
+@pytest.mark.parametrize("floats", [[1e9] * 100, [(1.0, 1e9)] * 50, [[1e9] * 20] * 5])
+def test_python_floats_beside_arrays_are_measured(floats):
+    run = ns.scan({"fc.weight": WEIGHT, "table": floats})
+    assert run.verdicts["fp16"] == "unsafe"
+    assert run.coverage.measured == WEIGHT.size + 100

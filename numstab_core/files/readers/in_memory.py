@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.files.param_groups import ParamGroup, adam_group
+from numstab_core.files.readers.leftovers import FEWEST_NUMBERS
 from numstab_core.files.storage.nesting import Children, leaves
 from numstab_core.files.tensor import (
     Entry,
@@ -70,7 +71,15 @@ def _children(value: Any) -> Children | None:
         return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
     if isinstance(value, SimpleNamespace | Namespace):
         return list(vars(value).items())
-    return [(str(index), item) for index, item in enumerate(value)] if isinstance(value, _SEQUENCES) else ()
+    return _numbered(list(value)) if isinstance(value, _SEQUENCES) else ()
+
+
+def _numbered(items: list[Any]) -> Children:
+    """A sequence's items under their indices. As in a pickle, its Python floats are one array if there are enough."""
+    children: list[tuple[str | None, Any]] = [(str(index), item) for index, item in enumerate(items)]
+    rows = (item if isinstance(item, list | tuple) else [item] for item in items)
+    floats = [value for row in rows if len(row) < FEWEST_NUMBERS for value in row if type(value) is float]
+    return [(None, np.array(floats)), *children] if len(floats) >= FEWEST_NUMBERS else children
 
 
 def entry_for(name: str, value: Any) -> Tensor | Skipped:
