@@ -10,7 +10,7 @@ from numstab_core.backends.torch.devices import dtype_of
 from numstab_core.examples.gallery import GALLERY
 from numstab_core.examples.transformer import load_example
 from numstab_core.numerics.formats import FORMATS
-from numstab_core.training.recording.on_device import collect, measure
+from numstab_core.training.recording.measuring.on_device import collect, measure
 from tests.backends.cuda_cases import AUTOCAST, RUNNING_TOTALS, WORSE_ON_A_CPU, cancelling_factors, emulated, sqnr
 from tests.models import failures, reports
 from tests.training.loops import Net

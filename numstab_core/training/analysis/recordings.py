@@ -33,7 +33,7 @@ from numstab_core.rules.training.recording_rules import as_forecasts, is_news_in
 from numstab_core.rules.training.training_curves import TrainingCurves
 from numstab_core.training.analysis.precisions import precision_forecasts
 from numstab_core.training.analysis.trainer_state import is_trainer_state
-from numstab_core.training.recording.journal import first_rank_path, rank_path
+from numstab_core.training.recording.writing.journal import first_rank_path, rank_path
 
 _MOST_RANKS = 100_000  # that a header is believed to have
 _RANKS_NAMED = 8

@@ -28,10 +28,10 @@ from numstab_core.backends.torch.private import (
 from numstab_core.backends.torch.tree import tensors_in
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.training.loss_scaler import LossScaler
-from numstab_core.training.recording.fault_notes import gradient_versions
+from numstab_core.training.recording.failures.fault_notes import gradient_versions
+from numstab_core.training.recording.failures.replay import CallConditions, ModelCall, main_output, real_outputs
 from numstab_core.training.recording.guard import Guard
 from numstab_core.training.recording.patches import listening
-from numstab_core.training.recording.replay import CallConditions, ModelCall, main_output, real_outputs
 from numstab_core.training.recording.stacks import is_deepspeed_engine, unwrapped_optimizer
 from numstab_core.training.recording.watched_layers import WatchedLayers, WatchedTensor
 

@@ -15,15 +15,15 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.models.inputs.saved_step import check_step_path, save_step
 from numstab_core.numerics.scaled.targets import parse_formats
 from numstab_core.rules.training.faults import fault_text
-from numstab_core.training.recording.diagnosis import Diagnosis
+from numstab_core.training.recording.failures.diagnosis import Diagnosis
 from numstab_core.training.recording.guard import Guard
 from numstab_core.training.recording.hooks import Hooks
-from numstab_core.training.recording.journal import Journal, rank_path
-from numstab_core.training.recording.on_device import load_kernels
-from numstab_core.training.recording.resuming import next_step, weights_checksum
+from numstab_core.training.recording.measuring.on_device import load_kernels
+from numstab_core.training.recording.observer import StepObserver
 from numstab_core.training.recording.stacks import rank_and_world_size
-from numstab_core.training.recording.watch import StepObserver
 from numstab_core.training.recording.watched_layers import Patterns, WatchedLayers
+from numstab_core.training.recording.writing.journal import Journal, rank_path
+from numstab_core.training.recording.writing.resuming import next_step, weights_checksum
 
 _LOG = logging.getLogger("numstab")
 

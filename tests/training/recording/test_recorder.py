@@ -10,7 +10,7 @@ import numstab_core as ns
 from numstab_core.numerics.formats import FORMATS, FP64, format_of
 from numstab_core.numerics.measures import cast_measures, value_measures
 from numstab_core.results.table import from_rows
-from numstab_core.training.recording.on_device import reduce_on_device
+from numstab_core.training.recording.measuring.on_device import reduce_on_device
 from tests.oracle import check_rows
 from tests.training.loops import Net, kinds, rows_of, train
 

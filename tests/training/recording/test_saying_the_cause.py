@@ -11,7 +11,7 @@ from torch import nn
 import numstab_core as ns
 from numstab_core.results.showing.kinds import headline
 from numstab_core.training.analysis import what_if
-from numstab_core.training.recording import step_tensors
+from numstab_core.training.recording.measuring import step_tensors
 from tests.training.loops import Net, kinds, train
 
 

@@ -15,7 +15,7 @@ from numstab_core.base.phrases import counted
 from numstab_core.base.saving import check_regular, writing
 from numstab_core.results import container
 from numstab_core.results.schema import SCHEMA
-from numstab_core.training.recording.packing import pack
+from numstab_core.training.recording.writing.packing import pack
 
 _COLUMNS = """step position rank name module op op_type role format dtype reference shape count nan inf zeros min max
 mean std peak overflow underflow sqnr_db max_abs_error max_rel_error bits bits_lost excess_bits headroom_bits

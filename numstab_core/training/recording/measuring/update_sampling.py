@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from numstab_core.backends.torch.devices import dtype_of
 from numstab_core.numerics.formats import FORMATS, MODEL_FORMATS
 from numstab_core.numerics.updates import MOMENTS, SAMPLE, flushed_moments, rounded_away
-from numstab_core.training.recording.on_device import local_values
+from numstab_core.training.recording.measuring.on_device import local_values
 
 LostShares = tuple[tuple[str, str], dict[str, float]]  # a tensor and a format, with some of their row's columns
 _RUN = 16  # neighbouring elements, which share a cache line

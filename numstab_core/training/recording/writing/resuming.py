@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Sequence
 from typing import Any
 
-from numstab_core.training.recording.on_device import local_values
+from numstab_core.training.recording.measuring.on_device import local_values
 from numstab_core.training.recording.watched_layers import WatchedLayers
 
 _VALUES = 32  # of each of two tensors

@@ -12,7 +12,7 @@ from numstab_core.numerics.masks import infinities_are_mask
 from numstab_core.numerics.measures import cast_measures, value_measures
 from numstab_core.numerics.summary import Summary
 from numstab_core.results.vocabulary import Role
-from numstab_core.training.recording.on_device import PartialSummary, collect, measure
+from numstab_core.training.recording.measuring.on_device import PartialSummary, collect, measure
 from numstab_core.training.recording.watched_layers import WatchedLayers, WatchedTensor
 
 _SECTIONS = {Role.GRADIENT: 1, Role.OPTIMIZER: 2}  # of the positions: these follow the weights and the activations

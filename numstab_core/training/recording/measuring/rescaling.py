@@ -16,10 +16,10 @@ from numstab_core.backends.torch.graphs import nodes_from
 from numstab_core.backends.torch.private import has_forward_hooks
 from numstab_core.numerics.formats import FP16
 from numstab_core.results.vocabulary import Role
-from numstab_core.training.recording.on_device import local_values
-from numstab_core.training.recording.replay import ModelCall, main_output, real_outputs, replaying
+from numstab_core.training.recording.failures.replay import ModelCall, main_output, real_outputs, replaying
+from numstab_core.training.recording.measuring.on_device import local_values
+from numstab_core.training.recording.measuring.step_tensors import StepTensors
 from numstab_core.training.recording.stacks import rank_and_world_size
-from numstab_core.training.recording.step_tensors import StepTensors
 from numstab_core.training.recording.watched_layers import WatchedLayers, WatchedTensor
 
 _BACKOFF = 16.0  # from one scale that overflows to the next that is tried

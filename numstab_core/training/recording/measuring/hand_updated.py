@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from numstab_core.backends.torch.private import version_of
+from numstab_core.training.recording.measuring.update_sampling import sample_of
 from numstab_core.training.recording.stacks import rank_and_world_size
-from numstab_core.training.recording.update_sampling import sample_of
 from numstab_core.training.recording.watched_layers import WatchedLayers, WatchedTensor
 
 _AVERAGE_NAME = re.compile(r"(?<![a-z])(ema|shadow|averaged?)(?![a-z])")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from numstab_core.backends.torch.private import norms_of, version_of
-from numstab_core.training.recording.on_device import local_values
+from numstab_core.training.recording.measuring.on_device import local_values
 from numstab_core.training.recording.watched_layers import WatchedLayers, WatchedTensor
 
 _MOST_OUTPUTS = 100_000  # bounds the memory if a loop stops calling `step`

@@ -22,15 +22,21 @@ from numstab_core.backends.torch.tree import is_real
 from numstab_core.numerics.formats import Format
 from numstab_core.results.update_links import Links
 from numstab_core.results.vocabulary import Role
-from numstab_core.training.recording import fault_notes
-from numstab_core.training.recording.diagnosis import Diagnosis, Fault, diagnose, non_finite_weight, ops_of_loss
-from numstab_core.training.recording.following import UpdateFollower
-from numstab_core.training.recording.hand_updated import HandUpdatedState
-from numstab_core.training.recording.replay import ModelCall
-from numstab_core.training.recording.rescaling import PendingRescale, prepare_rescale
+from numstab_core.training.recording.failures import fault_notes
+from numstab_core.training.recording.failures.diagnosis import (
+    Diagnosis,
+    Fault,
+    diagnose,
+    non_finite_weight,
+    ops_of_loss,
+)
+from numstab_core.training.recording.failures.replay import ModelCall
+from numstab_core.training.recording.measuring.following import UpdateFollower
+from numstab_core.training.recording.measuring.hand_updated import HandUpdatedState
+from numstab_core.training.recording.measuring.rescaling import PendingRescale, prepare_rescale
+from numstab_core.training.recording.measuring.step_tensors import StepTensors
+from numstab_core.training.recording.measuring.update_sampling import UpdateSampler
 from numstab_core.training.recording.stacks import EngineStep, copies_of, is_sharded, rank_and_world_size
-from numstab_core.training.recording.step_tensors import StepTensors
-from numstab_core.training.recording.update_sampling import UpdateSampler
 from numstab_core.training.recording.watched_layers import WatchedLayers, WatchedTensor
 
 _MOST_CALLS, _MOST_LOSSES = 256, 100_000  # in a step. They bound the memory if a loop stops calling `step`.

@@ -1,0 +1,1 @@
+"""Notices a step that is not finite, and finds its cause."""

@@ -1,0 +1,1 @@
+"""Measures a step's tensors, and what becomes of its update."""

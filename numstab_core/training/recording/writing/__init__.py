@@ -1,0 +1,1 @@
+"""Writes a recording's file, or continues one."""
