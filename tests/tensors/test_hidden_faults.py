@@ -63,7 +63,7 @@ def test_a_larger_outlier_never_improves_a_verdict(format, side):
     assert ranks[-1] > 0  # the outlier's whole row or group has become zero
 
 
-@pytest.mark.parametrize("floats", [[1e9] * 100, [(1.0, 1e9)] * 50, [[1e9] * 20] * 5])
+@pytest.mark.parametrize("floats", [[1e9] * 100, [(1.0, 1e9)] * 50, np.full((5, 20), 1e9).tolist()])
 def test_python_floats_beside_arrays_are_measured(floats):
     run = ns.scan({"fc.weight": WEIGHT, "table": floats})
     assert run.verdicts["fp16"] == "unsafe"
