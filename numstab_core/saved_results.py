@@ -6,8 +6,8 @@ from pathlib import Path
 
 from numstab_core.base.damaged import reading_file
 from numstab_core.files.sources.grouping import without_companions
-from numstab_core.results import container
 from numstab_core.results.run import Run, from_content
+from numstab_core.results.storage import container
 from numstab_core.training.analysis.recordings import rank_files, read_recording
 from numstab_core.training.analysis.trainer_state import is_trainer_state, read_trainer_state
 

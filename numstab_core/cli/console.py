@@ -39,7 +39,7 @@ class FailOnCheck(StrEnum):
 def _checked_output(path: Path | None) -> Path | None:
     """Refuse a file that could not be saved now, and not after the whole run."""
     if path:
-        from numstab_core.results.container import objection_to_replacing
+        from numstab_core.results.storage.container import objection_to_replacing
 
         check_can_save(path, objection_to_replacing)
     return path

@@ -13,12 +13,12 @@ import pandas as pd
 from numstab_core.base.damaged import DamagedError
 from numstab_core.base.phrases import counted
 from numstab_core.base.saving import write_file
-from numstab_core.results import container
 from numstab_core.results.checks import Check, checks_in, checks_of_values
 from numstab_core.results.details import DETAILS
 from numstab_core.results.skipped import Skipped
+from numstab_core.results.storage import container
 from numstab_core.results.table import from_arrow, to_arrow, values_in
-from numstab_core.results.training_checks import checks_of_training
+from numstab_core.results.training.training_checks import checks_of_training
 from numstab_core.results.verdicts import Finding, Thresholds, verdict_of, worst_verdict
 from numstab_core.results.vocabulary import RunKind, Verdict
 

@@ -9,8 +9,8 @@ import pytest
 import numstab_core as ns
 from numstab_core.analyses.gradcheck import gradient_settings
 from numstab_core.charts.report import report_html
-from numstab_core.results.container import VERSION
 from numstab_core.results.showing.export import to_json
+from numstab_core.results.storage.container import VERSION
 from numstab_core.service import answer_sentences
 from numstab_core.service.serving.store import Store
 from tests.analyses.onnx import building

@@ -10,13 +10,13 @@ import pytest
 import torch
 
 import numstab_core as ns
-from numstab_core.results import container
 from numstab_core.results.details import DETAILS
 from numstab_core.results.showing.export import to_csv, to_json
 from numstab_core.results.showing.groups import loss_statistics
 from numstab_core.results.showing.kinds import headline
 from numstab_core.results.showing.shown_measures import MEASURES
 from numstab_core.results.showing.summaries import format_summaries, worst_rows
+from numstab_core.results.storage import container
 from numstab_core.results.table import from_rows
 from tests.runs import KINDS
 

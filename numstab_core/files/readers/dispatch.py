@@ -26,7 +26,7 @@ from numstab_core.files.storage import archive, unpacking
 from numstab_core.files.storage.mapped import FileRegion
 from numstab_core.files.storage.nesting import prefixed
 from numstab_core.files.tensor import Entry, ReadOptions
-from numstab_core.results import container
+from numstab_core.results.storage import container
 
 MODEL_SUFFIXES = (
     ".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".pth.tar", ".pt.tar", ".tar", ".pt2", ".torchscript", ".gguf",

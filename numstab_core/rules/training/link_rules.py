@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from numstab_core.base.phrases import counted, power_text
 from numstab_core.numerics.formats import FP16
-from numstab_core.results.update_links import Handover, Links, SomeWeights
+from numstab_core.results.training.update_links import Handover, Links, SomeWeights
 from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Severity
 from numstab_core.rules.rule import FindingText, Location, RuleTable

@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from numstab_core.results.curves import failures, first_failure
+from numstab_core.results.training.curves import failures, first_failure
 from numstab_core.rules.rule import Location
 
 # What is usual at a step is the median of up to 50 before it, which no short spike can move. It takes 8 to say.

@@ -13,14 +13,14 @@ from numstab_core.base.damaged import reading_file
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted, listed
 from numstab_core.numerics.formats import MODEL_FORMATS
-from numstab_core.results import container
-from numstab_core.results import curves as curve
 from numstab_core.results.checks import CheckName
 from numstab_core.results.details import TrainingDetails
 from numstab_core.results.run import Run
 from numstab_core.results.skipped import Skipped
+from numstab_core.results.storage import container
 from numstab_core.results.table import from_arrow, values_in
-from numstab_core.results.update_links import Links
+from numstab_core.results.training import curves as curve
+from numstab_core.results.training.update_links import Links
 from numstab_core.results.verdicts import Thresholds, verdict_of, worst_first
 from numstab_core.results.vocabulary import RunKind, Verdict
 from numstab_core.rules.coverage import with_coverage

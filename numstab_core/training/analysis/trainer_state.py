@@ -10,10 +10,10 @@ from typing import Any
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted
 from numstab_core.files import limits
-from numstab_core.results import curves as curve
 from numstab_core.results.details import TrainingDetails
 from numstab_core.results.run import ANY_FORMAT, Run
 from numstab_core.results.table import from_rows
+from numstab_core.results.training import curves as curve
 from numstab_core.results.verdicts import verdict_of, worst_first
 from numstab_core.results.vocabulary import RunKind
 from numstab_core.rules.rule import Location

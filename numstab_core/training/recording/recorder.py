@@ -20,6 +20,7 @@ from numstab_core.training.recording.guard import Guard
 from numstab_core.training.recording.hooks import Hooks
 from numstab_core.training.recording.measuring.on_device import load_kernels
 from numstab_core.training.recording.observer import StepObserver
+from numstab_core.training.recording.reporter import StepReporter
 from numstab_core.training.recording.stacks import rank_and_world_size
 from numstab_core.training.recording.watched_layers import Patterns, WatchedLayers
 from numstab_core.training.recording.writing.journal import Journal, rank_path
@@ -78,10 +79,13 @@ def record(
         "formats": [format.name for format in parsed_formats],
     }
     journal = Journal(rank_path(Path(path).expanduser(), rank), header)
-    observer = StepObserver(layers, parsed_formats, optimizer=optimizer, scaler=scaler, with_state=optimizer_state)
+    observer = StepObserver(layers, parsed_formats, optimizer=optimizer, scaler=scaler)
+    reporter = StepReporter(observer, with_optimizer_state=optimizer_state)
     if failure_path:
         failure_path = rank_path(failure_path, rank)
-    return Recorder(observer, journal, every=every, rank=rank, first_step=first_step, failure_path=failure_path)
+    return Recorder(
+        observer, reporter, journal, every=every, rank=rank, first_step=first_step, failure_path=failure_path
+    )
 
 
 def _check_whole_number(name: str, value: object, least: int) -> None:
@@ -90,15 +94,15 @@ def _check_whole_number(name: str, value: object, least: int) -> None:
 
 
 class Recorder:
-    """A recording in progress, which `record` returns. The training loop calls `step` once a step, and `close` at the
-    end.
+    """A recording in progress, which `record` returns. The loop calls `step` once a step, and `close` at the end.
 
-    Its Hooks tell a StepObserver what happens, and `step` writes what that has seen to the Journal.
+    Its Hooks tell a StepObserver what happens, and `step` writes a StepReporter's account of that to the Journal.
     """
 
     def __init__(
         self,
         observer: StepObserver,
+        reporter: StepReporter,
         journal: Journal,
         every: int,
         rank: int,
@@ -106,6 +110,7 @@ class Recorder:
         failure_path: Path | None,
     ) -> None:
         self._observer = observer
+        self._reporter = reporter
         self._journal = journal
         self._every = every
         self._rank = rank
@@ -117,7 +122,7 @@ class Recorder:
         self._guard = Guard()
         self._first_note: dict[str, int] = {}  # what only the first step's note holds
         observer.on_start = partial(self._start, first_step)
-        observer.on_diagnosis = self._save_failure
+        observer.first_failure.on_diagnosis = self._save_failure
         self._hooks = Hooks(observer.layers, observer, self._guard)
 
     def _start(self, first_step: int | None) -> None:
@@ -160,11 +165,11 @@ class Recorder:
             self._observer.before_call()
             if loss_value is None:
                 raise NumstabError("its loss is not known")
-            note = self._observer.note(loss_value, loss)
+            note = self._reporter.note(loss_value, loss)
             note["mark"] = weights_checksum(self._observer.layers)
             is_first_failure = self._report_failure(note)
             if self._observer.now.recorded or is_first_failure:
-                rows = self._observer.rows(note["skipped"])
+                rows = self._reporter.rows(note["skipped"])
         note |= {"step": self._step, **self._first_note}
         error = self._guard.take_error()
         if error:
@@ -180,18 +185,18 @@ class Recorder:
         """Log the step's fault if it is the run's first, and return whether it is."""
         fault = note.get("fault", {})
         is_scaler_overflow = note["skipped"] and fault.get("phase") in ("backward", "unknown")
-        is_first_failure = bool(fault) and self._observer.on_diagnosis is not None and not is_scaler_overflow
+        is_first_failure = bool(fault) and not self._observer.first_failure.is_past and not is_scaler_overflow
         if is_first_failure:
             _LOG.warning("%s", fault_text(self._step, fault))
         if is_first_failure or "origin" in fault:
-            self._observer.on_diagnosis = None
+            self._observer.first_failure.is_past = True
         return is_first_failure
 
     def _loss_value(self, loss: Any) -> float | None:
         """Return the step's loss, or None if it is unknown. A call that can never work raises at the first step."""
         try:
             if loss is None and self._observer.now.losses:
-                return self._observer.seen_loss()
+                return self._observer.now.unscaled_loss()
             return float(loss.detach() if isinstance(loss, Tensor) else loss)
         except (TypeError, ValueError, RuntimeError) as error:
             if self._has_stepped:
@@ -207,7 +212,7 @@ class Recorder:
         """
         with self._guard:
             if not self._closed and self._observer.is_failing():
-                self.step(self._observer.seen_loss())
+                self.step(self._observer.now.unscaled_loss())
         self._closed = True
         self._hooks.remove()
         self._journal.close()

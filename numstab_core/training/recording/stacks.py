@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from numstab_core.backends.torch.private import is_flattened_by_fsdp
-from numstab_core.results.update_links import Handover
+from numstab_core.results.training.update_links import Handover
 
 
 def rank_and_world_size() -> tuple[int, int]:

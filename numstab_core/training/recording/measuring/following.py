@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from numstab_core.backends.torch.graphs import nodes_from
 from numstab_core.backends.torch.private import saved_factors
 from numstab_core.numerics.formats import FP16
-from numstab_core.results.update_links import Handover, Links, SomeWeights
+from numstab_core.results.training.update_links import Handover, Links, SomeWeights
 from numstab_core.training.recording.failures.fault_notes import Norms, gradient_norms
 from numstab_core.training.recording.measuring.update_sampling import picked
 from numstab_core.training.recording.watched_layers import WatchedLayers, WatchedTensor

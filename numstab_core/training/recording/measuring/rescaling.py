@@ -4,6 +4,7 @@ The loop's own graph is used only between the model's outputs and the loss. The 
 """
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,15 +20,58 @@ from numstab_core.results.vocabulary import Role
 from numstab_core.training.recording.failures.replay import ModelCall, main_output, real_outputs, replaying
 from numstab_core.training.recording.measuring.on_device import local_values
 from numstab_core.training.recording.measuring.step_tensors import StepTensors
+from numstab_core.training.recording.observations import StepObservations
 from numstab_core.training.recording.stacks import rank_and_world_size
 from numstab_core.training.recording.watched_layers import WatchedLayers, WatchedTensor
 
+_INTERVAL = 20  # steps at least. Running one again costs as much as the step itself.
 _BACKOFF = 16.0  # from one scale that overflows to the next that is tried
 _MOST_TRIES = 8
 
 
+class Rescaler:
+    """Decides which steps are run again, and holds the result. The StepObserver tells it what happens in each."""
+
+    def __init__(self) -> None:
+        self._may_underflow = False  # whether the last recorded step had an fp16 gradient that was all subnormal
+        self._steps_since_last = _INTERVAL
+        self._outputs: list[Tensor] = []  # of the last call, while it is due to be run again
+        self._pending: _PendingRescale | None = None
+        self.gradients: StepTensors | None = None  # this step's, with nothing flushed, if it was run again
+
+    def begin_step(self) -> None:
+        self._steps_since_last += 1
+        self._outputs = []
+        self._pending = None
+        self.gradients = None
+
+    def on_call(self, now: StepObservations, outputs: list[Tensor]) -> None:
+        is_due = now.recorded and now.has_fp16 and self._steps_since_last >= _INTERVAL and not now.engine
+        self._outputs = outputs if is_due else []
+
+    def before_backward(self, now: StepObservations, losses: list[Tensor]) -> None:
+        outputs, self._outputs = self._outputs, []
+        has_one_loss = len(losses) == 1 and losses[0].numel() == 1
+        if outputs and has_one_loss and (now.scale_or_one() == 1 or self._may_underflow):
+            self._pending = _prepare(now.calls[-1], outputs, losses[0])
+
+    def after_backward(self, now: StepObservations) -> None:
+        """Run the step again at a higher loss scale, if its gradients may have been flushed."""
+        pending, self._pending = self._pending, None
+        if pending and now.tensors.has_subnormal_gradient(now.scale_or_one()):
+            self._steps_since_last = 0
+            with suppress(Exception):  # the user's model can raise anything, and the advice then says what is unknown
+                self.gradients = pending.gradients(now.layers, now.tensors, now.scale_or_one())
+
+    def end_recorded_step(self, now: StepObservations) -> None:
+        """Note whether the step's own gradients underflow, and then put those of a second run in their place."""
+        self._may_underflow = now.has_fp16 and now.tensors.has_subnormal_gradient(now.scale_or_one())
+        if self.gradients:
+            now.tensors.replace_from(self.gradients)
+
+
 @dataclass(frozen=True)
-class PendingRescale:
+class _PendingRescale:
     """A call of the whole model, with the gradients that the loss sends into its outputs."""
 
     call: ModelCall
@@ -71,7 +115,7 @@ class PendingRescale:
         return None
 
 
-def prepare_rescale(call: ModelCall, outputs: list[Tensor], loss: Tensor) -> PendingRescale | None:
+def _prepare(call: ModelCall, outputs: list[Tensor], loss: Tensor) -> _PendingRescale | None:
     """Take the loss's gradients at a scale that keeps them. Call it before the backward pass frees their graph.
 
     Returns None wherever running something twice could change the training: a hook or a hand-written backward may
@@ -92,7 +136,9 @@ def prepare_rescale(call: ModelCall, outputs: list[Tensor], loss: Tensor) -> Pen
         results = torch.autograd.grad(loss, [*used.values()], lifted, retain_graph=True, allow_unused=True)
         if _are_finite(results):
             pairs = zip(used, results, strict=True)
-            return PendingRescale(call, {index: sent.float() / 2.0**power for index, sent in pairs if sent is not None})
+            return _PendingRescale(
+                call, {index: sent.float() / 2.0**power for index, sent in pairs if sent is not None}
+            )
     return None
 
 

@@ -13,8 +13,8 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.locking import try_lock, unlock_and_close
 from numstab_core.base.phrases import counted
 from numstab_core.base.saving import check_regular, writing
-from numstab_core.results import container
 from numstab_core.results.schema import SCHEMA
+from numstab_core.results.storage import container
 from numstab_core.training.recording.writing.packing import pack
 
 _COLUMNS = """step position rank name module op op_type role format dtype reference shape count nan inf zeros min max

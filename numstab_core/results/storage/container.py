@@ -16,8 +16,8 @@ import pyarrow as pa
 
 from numstab_core.base.damaged import DamagedError, reading_file
 from numstab_core.base.errors import NumstabError
-from numstab_core.results import batch_stamps
 from numstab_core.results.schema import SCHEMA
+from numstab_core.results.storage import batch_stamps
 
 VERSION = 2
 SUFFIX = ".numstab"
