@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from numstab_core.base.settings import check_types
 from numstab_core.results.vocabulary import Severity, Verdict
 
-CLEARED_DB = 35.0  # the least SQNR at which stored values alone clear a format; rules/stored_tensors.py says why
+CLEARED_DB = 35.0  # the least SQNR at which stored values alone clear a format; rules/stored/cast_rules.py says why
 
 
 @dataclass(frozen=True)

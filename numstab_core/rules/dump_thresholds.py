@@ -22,9 +22,9 @@ FEWEST_DISTINCT_FRACTIONS = 16
 ONE_ROUNDING_EXCESS_BITS = 1.0
 
 # Where a dump's order has to be inferred, a gap this wide parts sound tensors from those after a fault. Sound
-# neighbours lie closer. All SQNRs below RUINED_DB count as the same, so that no gap opens among them.
+# neighbours lie closer. All SQNRs below LOWEST_DB count as the same, so that no gap opens among them.
 FAULT_GAP_DB = 8.0
-RUINED_DB = -50.0
+LOWEST_DB = -50.0
 
 _BUILT_UP_DB = 23.0  # beyond one rounding, in the deepest tensors of sound runs
 _SUMS_DB = 18.0  # what a matmul's sums add to one rounding, where they are no wider than its result

@@ -10,7 +10,7 @@ from numstab_core.results.wording import decibels_text, sqnr_text
 from numstab_core.rules import pairs
 from numstab_core.rules.outputs import SQNR_BASIS, sqnr_severity
 from numstab_core.rules.rule import FindingText, Location, Rule, RuleTable
-from numstab_core.rules.stored_slices import RUINED_DB, Slice
+from numstab_core.rules.stored.stored_slices import RUINED_DB, Slice
 
 FALL_DB = 12.0  # below all earlier tensors. Sound runs fall by 7.4 dB at most, and a real fault fell by 16.7.
 _ROW_FALL_DB = 18.0  # the worst of many rows varies more

@@ -10,10 +10,10 @@ from numstab_core.results.details import Unmatched
 from numstab_core.results.verdicts import CLEARED_DB, Thresholds
 from numstab_core.results.vocabulary import Severity
 from numstab_core.results.wording import sqnr_text
-from numstab_core.rules import stored_slices, stored_tensors
 from numstab_core.rules.outputs import sqnr_severity
 from numstab_core.rules.rule import FindingText, Location, RuleTable
-from numstab_core.rules.stored_slices import Slice
+from numstab_core.rules.stored import cast_rules, stored_slices, value_rules
+from numstab_core.rules.stored.stored_slices import Slice
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ _BOTH_BROKEN = "The reference is broken too."
     "nan",
     Severity.UNSAFE,
     when=lambda pair: pair.row["nan"] and not mismatch.when(pair),
-    basis=stored_tensors.nan.basis,
+    basis=value_rules.nan.basis,
 )
 def shared_nan(pair: PairCase) -> FindingText:
     return pair.words(f"holds {pair.row['nan']:,} NaN on both sides.", _BOTH_BROKEN)
@@ -111,7 +111,7 @@ def shared_nan(pair: PairCase) -> FindingText:
     "inf",
     Severity.UNSAFE,
     when=lambda pair: pair.row["inf"] and not pair.row["is_mask"] and not mismatch.when(pair),
-    basis=stored_tensors.inf.basis,
+    basis=value_rules.inf.basis,
 )
 def shared_infinity(pair: PairCase) -> FindingText:
     return pair.words(
@@ -123,7 +123,7 @@ def shared_infinity(pair: PairCase) -> FindingText:
 def _underflows(pair: PairCase) -> bool:
     if isinstance(pair.format, ScaledFormat) or _diverges(pair):
         return False
-    loses_range = stored_tensors.loses_range(
+    loses_range = cast_rules.loses_range(
         excess_bits=pair.row["excess_bits"],
         max_rel_error=pair.row["max_rel_error"],
         rms_error=pair.rms_error,
@@ -134,7 +134,7 @@ def _underflows(pair: PairCase) -> bool:
     return bool(loses_range)
 
 
-@PAIR.rule("underflow", risky_or_worse, when=_underflows, basis=stored_tensors.underflow.basis)
+@PAIR.rule("underflow", risky_or_worse, when=_underflows, basis=cast_rules.underflow.basis)
 def underflow(pair: PairCase) -> FindingText:
     return pair.words(
         f"is rounded correctly, but its values are subnormal, so it loses {pair.row['excess_bits']:.1f} bits more "
@@ -147,12 +147,12 @@ def underflow(pair: PairCase) -> FindingText:
     "coarse",
     risky_or_worse,
     when=lambda pair: pair.row["sqnr_db"] < CLEARED_DB and not _diverges(pair) and not _underflows(pair),
-    basis=stored_tensors.CLEARED_BASIS,
+    basis=cast_rules.CLEARED_BASIS,
 )
 def coarse(pair: PairCase) -> FindingText:
     return pair.words(
         f"is as close as rounding to {pair.format.name} allows, but its SQNR is only {pair.row['sqnr_db']:.1f} dB.",
-        stored_tensors.NEEDS_A_RUN_ADVICE if risky_or_worse(pair) is Severity.RISKY else "Use a format with more bits.",
+        cast_rules.NEEDS_A_RUN_ADVICE if risky_or_worse(pair) is Severity.RISKY else "Use a format with more bits.",
     )
 
 

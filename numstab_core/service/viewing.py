@@ -19,7 +19,7 @@ from numstab_core.results.table import has_steps
 from numstab_core.results.verdicts import Thresholds, verdict_of
 from numstab_core.results.vocabulary import RunKind, Verdict
 from numstab_core.rules.running.scan_with_output import judge_by_output
-from numstab_core.rules.stored_table import judge_tensors
+from numstab_core.rules.stored.stored_table import judge_tensors
 from numstab_core.service.answers import Answer, QuantisedModel
 from numstab_core.service.requests import (
     DiffRequest,

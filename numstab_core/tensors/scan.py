@@ -18,7 +18,7 @@ from numstab_core.results.schema import COLUMNS, REAL
 from numstab_core.results.table import from_arrow
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import RunKind
-from numstab_core.rules.stored_table import judge_tensors
+from numstab_core.rules.stored.stored_table import judge_tensors
 from numstab_core.tensors.bookkeeping import without_bookkeeping
 from numstab_core.tensors.naming import TensorLabel, label_all
 from numstab_core.tensors.parallel.chunks import LOCAL_THREADS, ComputeOptions

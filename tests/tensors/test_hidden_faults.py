@@ -8,7 +8,7 @@ from safetensors.numpy import save_file
 
 import numstab_core as ns
 from numstab_core.results.verdicts import Thresholds
-from numstab_core.rules.stored_table import judge_tensors
+from numstab_core.rules.stored.stored_table import judge_tensors
 from numstab_core.tensors.parallel import chunks
 
 WEIGHT = np.random.default_rng(0).normal(size=(90, 70)).astype("f4")

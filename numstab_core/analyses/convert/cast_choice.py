@@ -3,7 +3,7 @@
 from numstab_core.base.errors import NumstabError
 from numstab_core.files.sources.checkpoint import Checkpoint, Source
 from numstab_core.numerics.scaled.targets import Target
-from numstab_core.rules.stored_tensors import is_quantised_by_default
+from numstab_core.rules.stored.stored_tensor import is_quantised_by_default
 from numstab_core.tensors.bookkeeping import without_bookkeeping
 from numstab_core.tensors.converting.chunk_cast import TensorCast
 from numstab_core.tensors.converting.format_patterns import matching_patterns

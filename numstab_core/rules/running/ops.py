@@ -13,7 +13,7 @@ from numstab_core.results.vocabulary import Recipe, Severity
 from numstab_core.results.wording import module_text, sqnr_text
 from numstab_core.rules.outputs import NO_CULPRIT_ADVICE, SQNR_BASIS
 from numstab_core.rules.rule import FindingText, Location, RuleTable
-from numstab_core.rules.stored_tensors import HEADROOM_BASIS
+from numstab_core.rules.stored.cast_rules import HEADROOM_BASIS
 
 
 @dataclass(frozen=True)

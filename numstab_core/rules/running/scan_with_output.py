@@ -14,9 +14,9 @@ from numstab_core.results.run import Run
 from numstab_core.results.verdicts import Finding, Thresholds, verdict_of, worst_first
 from numstab_core.results.vocabulary import Severity, Verdict
 from numstab_core.results.wording import sqnr_text
-from numstab_core.rules import stored_tensors
 from numstab_core.rules.outputs import OUTPUT, OutputCase, failure_text, kl_severity, shortfalls, sqnr_severity
 from numstab_core.rules.rule import FindingText, Location, RuleTable
+from numstab_core.rules.stored import cast_rules
 
 Harms = Mapping[str, Mapping[str, float]]  # by tensor and format
 
@@ -89,7 +89,7 @@ def judge_by_output(
         is_settled = finding.severity == Severity.RISKY and finding.format in tried and finding.name in harms
         if not is_settled:
             findings.append(finding)
-        elif finding.kind != stored_tensors.coarse.kind:  # which only said that a run was needed
+        elif finding.kind != cast_rules.coarse.kind:  # which only said that a run was needed
             findings.append(replace(finding, severity=Severity.INFO, advice=_SETTLED_BY_THE_RUN))
     outputs = {format: result.score for format, result in tried.items()}
     return replace(

@@ -13,7 +13,7 @@ from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Severity
 from numstab_core.results.wording import module_text, sqnr_text
 from numstab_core.rules.rule import FindingText, Location, RuleTable
-from numstab_core.rules.stored_tensors import EXCESS_BASIS
+from numstab_core.rules.stored.cast_rules import EXCESS_BASIS
 from numstab_core.rules.training.update_rules import NOTABLE_UPDATES, lost_updates
 
 _AS_GOOD_DB = 0.5  # a scale this near the best is as good, since the sweep is an estimate from histograms

@@ -14,7 +14,7 @@ from numstab_core.results.vocabulary import Role
 from numstab_core.rules import dump_thresholds
 from numstab_core.rules.dumps import ActivationCase, SliceInRun
 from numstab_core.rules.pairs import MeasuredPair
-from numstab_core.rules.stored_slices import Slice, worst_slice
+from numstab_core.rules.stored.stored_slices import Slice, worst_slice
 from numstab_core.tensors.comparing.matching import TensorPair
 from numstab_core.tensors.naming import is_parameter, role_of
 from numstab_core.tensors.parallel.slice_sums import SliceSums, slice_sums

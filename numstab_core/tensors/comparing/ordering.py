@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import Any
 
 from numstab_core.files.sources.checkpoint import Checkpoint
-from numstab_core.rules.dump_thresholds import FAULT_GAP_DB, RUINED_DB
+from numstab_core.rules.dump_thresholds import FAULT_GAP_DB, LOWEST_DB
 from numstab_core.tensors.naming import layer_order
 
 _OUTPUT_STAGE = 3  # of `layer_order`, for a model's head
@@ -116,6 +116,6 @@ def _rank_among_siblings(module: tuple[str, ...], sqnrs: list[float], least_soun
 
 def _least_sound(sqnrs: list[float]) -> float:
     """The SQNR above the widest gap between tensors that differ. Without such a gap, only exact ones are sound."""
-    levels = sorted({max(sqnr, RUINED_DB) for sqnr in sqnrs if sqnr < math.inf})
+    levels = sorted({max(sqnr, LOWEST_DB) for sqnr in sqnrs if sqnr < math.inf})
     gap, level = max(((high - low, high) for low, high in pairwise(levels)), default=(0.0, 0.0))
     return level if gap >= FAULT_GAP_DB else math.inf

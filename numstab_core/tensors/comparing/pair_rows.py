@@ -21,7 +21,7 @@ from numstab_core.numerics.summarise import summarise
 from numstab_core.numerics.summary import ValueStatistics
 from numstab_core.results.verdicts import CLEARED_DB
 from numstab_core.rules.pairs import MeasuredPair
-from numstab_core.rules.stored_slices import Slice, rounding_may_ruin_a_slice, worst_slice
+from numstab_core.rules.stored.stored_slices import Slice, rounding_may_ruin_a_slice, worst_slice
 from numstab_core.tensors.comparing.matching import TensorPair
 from numstab_core.tensors.naming import TensorLabel
 from numstab_core.tensors.parallel.chunks import LOCAL_THREADS, ComputeOptions, reduce_chunks

@@ -13,7 +13,7 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.numerics.formats import stored_format
 from numstab_core.numerics.scaled.targets import parse_target
 from numstab_core.results.table import at_step
-from numstab_core.rules.stored_tensors import is_quantised_by_default
+from numstab_core.rules.stored.stored_tensor import is_quantised_by_default
 from numstab_core.tensors.converting.format_patterns import KEEP, matching_patterns
 
 FormatIndices = NDArray[np.int64]  # for each tensor, the index of its format

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numstab_core.numerics.masks import MILDEST_FILL, could_be_fill, fill_of
-from numstab_core.rules.stored_slices import AxisSums
+from numstab_core.rules.stored.stored_slices import AxisSums
 
 ReadBoth = Callable[[int, int], tuple[NDArray[Any], NDArray[Any]]]  # a range of the reference, and of the candidate
 

@@ -16,7 +16,7 @@ from numstab_core.numerics.scaled.scaling import rounded_range
 from numstab_core.numerics.scaled.targets import ScaledFormat, Target, parse_target
 from numstab_core.results.verdicts import CLEARED_DB, Finding
 from numstab_core.rules.rule import Location
-from numstab_core.rules.stored_slices import SLICES, SliceCase, rounding_may_ruin_a_slice, worst_slice
+from numstab_core.rules.stored.stored_slices import SLICES, SliceCase, rounding_may_ruin_a_slice, worst_slice
 from numstab_core.tensors.parallel.chunks import ComputeOptions, reduce_chunks
 from numstab_core.tensors.parallel.slice_sums import SliceSums, slice_sums
 

@@ -27,8 +27,8 @@ from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import CLEARED_DB, Finding, Thresholds
 from numstab_core.results.vocabulary import RunKind
 from numstab_core.rules.rule import Location
-from numstab_core.rules.stored_slices import SLICES, Slice, SliceCase, rounding_may_ruin_a_slice, worst_slice
-from numstab_core.rules.stored_table import judge_tensors
+from numstab_core.rules.stored.stored_slices import SLICES, Slice, SliceCase, rounding_may_ruin_a_slice, worst_slice
+from numstab_core.rules.stored.stored_table import judge_tensors
 from numstab_core.tensors.scanning.ruined_slices import RoundedTensor, sum_slices
 
 _FORMATS = parse_formats("fp16 bf16")

@@ -24,7 +24,7 @@ from numstab_core.results.training.update_links import Links
 from numstab_core.results.verdicts import Thresholds, verdict_of, worst_first
 from numstab_core.results.vocabulary import RunKind, Verdict
 from numstab_core.rules.coverage import with_coverage
-from numstab_core.rules.stored_table import judge_tensors
+from numstab_core.rules.stored.stored_table import judge_tensors
 from numstab_core.rules.training.curve_rules import curve_findings
 from numstab_core.rules.training.faults import dropped_findings
 from numstab_core.rules.training.layer_ranges import layer_findings

@@ -1,4 +1,4 @@
-"""Judges a whole table of stored tensors by the rules in stored_tensors.py.
+"""Judges a whole table of stored tensors by the rules in value_rules.py and cast_rules.py.
 
 Each rule is asked once, about a StoredTensor whose fields are whole columns. Only a row that gets a finding is made
 into a StoredTensor of its own.
@@ -24,9 +24,12 @@ from numstab_core.results.verdicts import Finding, Thresholds
 from numstab_core.results.vocabulary import Role, RunKind, Severity, Verdict
 from numstab_core.rules.coverage import with_coverage
 from numstab_core.rules.rule import Location, Rule
-from numstab_core.rules.stored_slices import level_may_hide_error, ruined_slice
-from numstab_core.rules.stored_tensors import BADNESS, CAST, REMARKS, VALUES, StoredTensor, is_quantised_by_default
+from numstab_core.rules.stored import cast_rules, value_rules
+from numstab_core.rules.stored.stored_slices import level_may_hide_error, ruined_slice
+from numstab_core.rules.stored.stored_tensor import StoredTensor, is_quantised_by_default
 from numstab_core.rules.training.update_rules import update_findings
+
+_BADNESS = value_rules.BADNESS | cast_rules.BADNESS
 
 # The columns that are also fields of a StoredTensor.
 _CASE_COLUMNS = [field.name for field in fields(StoredTensor) if field.name in COLUMNS]
@@ -79,8 +82,8 @@ def _apply_rules(
     tensor_and_format_ids = tensor_ids * (format_index.max(initial=0) + 1) + format_index
     ranks = np.zeros(len(table), int)
     findings: list[Finding] = []
-    for rule_table in (VALUES, CAST, REMARKS):
-        per_format = rule_table is CAST  # the other tables say the same of a tensor in every format
+    for rule_table in (value_rules.VALUES, cast_rules.CAST, value_rules.REMARKS):
+        per_format = rule_table is cast_rules.CAST  # the other tables say the same of a tensor in every format
         for rule in rule_table.rules:
             fires = rule.when(all_rows)
             rows = np.flatnonzero(fires & ~arrays["exempt"] if per_format else fires)
@@ -89,7 +92,7 @@ def _apply_rules(
             ranks[rows] = np.maximum(ranks[rows], rule.severity_for(all_rows).rank)
             # Along steps, a tensor's finding is that of the first step at which the rule fires.
             rows = _first_of_each(rows, tensor_and_format_ids if per_format else tensor_ids)
-            badness = BADNESS[rule](all_rows) if rule in BADNESS else all_rows.count
+            badness = _BADNESS[rule](all_rows) if rule in _BADNESS else all_rows.count
             rows = rows[np.argsort(-badness[rows], kind="stable")]
             findings += _findings(rule, table, arrays, rows, thresholds, per_format)
     return ranks, findings

@@ -1,7 +1,5 @@
-"""Does a stored tensor fit a format? The rules for a scan, a recording and a tensor's history."""
+"""What does one format do to a stored tensor?"""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,105 +7,13 @@ import numpy as np
 from numstab_core.base.phrases import counted
 from numstab_core.numerics.formats import FORMATS
 from numstab_core.numerics.scaled.targets import parse_target
-from numstab_core.results.verdicts import CLEARED_DB, Thresholds
+from numstab_core.results.verdicts import CLEARED_DB
 from numstab_core.results.vocabulary import Role, Severity
-from numstab_core.rules.rule import FindingText, Location, Rule, RuleTable
-from numstab_core.rules.stored_slices import FLATTENED_BASIS, flattened_text, is_flattened
+from numstab_core.rules.rule import FindingText, RuleTable
+from numstab_core.rules.stored.stored_slices import FLATTENED_BASIS, flattened_text, is_flattened
+from numstab_core.rules.stored.stored_tensor import Badness, StoredTensor
 
-
-def is_quantised_by_default(axes: Any, role: Any) -> Any:
-    """Whether a tensor, or each of many, goes below 16 bits by default. No kernel takes biases, norms or buffers so."""
-    return (axes > 1) & (role != Role.BUFFER) & (role != Role.OPTIMIZER)
-
-
-@dataclass(frozen=True)
-class StoredTensor:
-    """A tensor in a format, under the names of the table's columns.
-
-    A rule's condition gets all rows at once, with an array in each field, and its words get one row.
-    """
-
-    thresholds: Thresholds
-    location: Location
-    role: Any
-    dtype: Any
-    format: Any
-    count: Any
-    nan: Any
-    inf: Any
-    zeros: Any
-    is_mask: Any
-    min: Any
-    max: Any
-    peak: Any
-    mean: Any
-    std: Any
-    overflow: Any
-    underflow: Any
-    sqnr_db: Any
-    expected_db: Any
-    max_rel_error: Any
-    excess_bits: Any
-    headroom_bits: Any
-    outlier_ratio: Any
-    outlier_channel: Any
-    exempt: Any  # no tool would put it in this format, so what the format does to it is not judged
-    can_condemn: Any  # not in a recording, whose run has a loss to go by
-    bulk_db: Any  # its SQNR if its few largest values did not count as signal
-    flushed: Any  # percent of the nonzero values
-    small_values_matter: Any  # not where they are noise, or gradients that a loss scale lifts
-    level_may_hide_error: Any  # only the differences between its values are its signal
-    width: Any  # of its last axis; infinite for a vector, and unless its format has blocks
-    # Of its format.
-    scaled: Any
-    format_bits: Any
-    block: Any  # 0 if it has none
-    precision: Any
-    smallest: Any  # infinite if it is scaled
-    has_infinity: Any
-
-    @property
-    def name(self) -> str:
-        return self.location.name
-
-    @property
-    def rms_error(self) -> Any:
-        return np.hypot(self.mean, self.std) * 10 ** (-self.sqnr_db / 20)
-
-
-VALUES: RuleTable[StoredTensor] = RuleTable()  # faults that hold in every format
-CAST: RuleTable[StoredTensor] = RuleTable()  # what one format does
-REMARKS: RuleTable[StoredTensor] = RuleTable()  # about the values, in every format
-
-_COMPUTED = (Role.ACTIVATION, Role.GRADIENT)
-
-
-@VALUES.rule(
-    "nan",
-    Severity.UNSAFE,
-    when=lambda tensor: tensor.nan > 0,
-    basis="One NaN spreads through every sum that it enters.",
-)
-def nan(tensor: StoredTensor) -> FindingText:
-    advice = "Go back to a checkpoint from before the NaN appeared."
-    if tensor.role in _COMPUTED:
-        advice = "Look at the op that made it, and at any infinity before that."
-    message = f"{tensor.name} holds {tensor.nan:,} NaN among {counted(tensor.count, 'value')}."
-    return FindingText(message, f"No format can repair this. {advice}")
-
-
-@VALUES.rule(
-    "inf",
-    Severity.UNSAFE,
-    when=lambda tensor: (tensor.inf > 0) & ~tensor.is_mask,
-    basis="An infinity times 0 is NaN. numerics/masks.py says which infinities are there on purpose.",
-)
-def inf(tensor: StoredTensor) -> FindingText:
-    advice = "Unless it is a placeholder, it overflowed before it was saved: go back to an earlier or a wider copy."
-    if tensor.role in _COMPUTED:
-        advice = "If the op that made it overflowed, run that in a wider format, or scale its input down."
-    message = f"{tensor.name} holds {counted(tensor.inf, 'infinite value')} among {tensor.count:,}, and is not a mask."
-    return FindingText(message, advice)
+CAST: RuleTable[StoredTensor] = RuleTable()
 
 
 def _wider_format(tensor: StoredTensor) -> str:
@@ -378,35 +284,11 @@ def short_blocks(tensor: StoredTensor) -> FindingText:
     )
 
 
-@REMARKS.rule(
-    "outlier_channel",
-    Severity.INFO,
-    when=lambda tensor: tensor.outlier_ratio >= 20,
-    basis="The outlier features in LLM.int8() (Dettmers et al., 2022) are about 20 times the others.",
-)
-def outlier_channel(tensor: StoredTensor) -> FindingText:
-    return FindingText(
-        f"In {tensor.name}, {tensor.outlier_channel} peaks at {tensor.outlier_ratio:.3g} times the typical peak.",
-        "A plain cast is not affected. One scale for the whole tensor would be, so scale it per channel or block.",
-    )
-
-
-@REMARKS.rule("all_zero", Severity.INFO, when=lambda tensor: tensor.zeros == tensor.count, basis="It has no threshold.")
-def all_zero(tensor: StoredTensor) -> FindingText:
-    return FindingText(
-        f"{tensor.name} is all zeros ({counted(tensor.count, 'value')}).",
-        "Expected of a fresh bias or adapter. Otherwise it never trained, or was flushed by an earlier cast.",
-    )
-
-
-# What puts each rule's findings in order: the higher, the worse.
-BADNESS: dict[Rule[StoredTensor], Callable[[StoredTensor], Any]] = {
-    nan: lambda tensor: tensor.nan,
-    **dict.fromkeys((inf, lost_mask), lambda tensor: tensor.inf),
+BADNESS: Badness = {
+    lost_mask: lambda tensor: tensor.inf,
     **dict.fromkeys((overflow, headroom), lambda tensor: -tensor.headroom_bits),
     **dict.fromkeys((underflow, total_underflow, outliers, mild_outliers), lambda tensor: tensor.excess_bits),
     **dict.fromkeys((destroyed, coarse), lambda tensor: -tensor.sqnr_db),
     **dict.fromkeys((coarse_in_bulk, erased), lambda tensor: -tensor.bulk_db),
     flushing: lambda tensor: tensor.flushed,
-    outlier_channel: lambda tensor: tensor.outlier_ratio,
 }
