@@ -123,7 +123,7 @@ def unread_meta(name: str, type_name: str, count: int) -> Skipped:
 def lazy_entry(
     name: str, shape: tuple[int, ...], dtype: np.dtype[Any], read: Read, identity: Hashable
 ) -> Tensor | Skipped:
-    """Make the entry for values of any type: a Tensor for floats, else a Verbatim if they can be copied, or Skipped."""
+    """Make the entry for values of any type: a Tensor for floats, else one that is skipped but may be copied."""
     if 0 in shape:
         return VerbatimTensor(name, f"empty: its shape is {list(shape)}", shape, dtype, read)
     format = format_of(dtype)

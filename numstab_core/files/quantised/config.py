@@ -1,11 +1,10 @@
 """What a checkpoint's folder says about how it was quantised."""
 
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from numstab_core.files import limits
+from numstab_core.files.json_settings import object_in
 
 ConfigSection = dict[str, Any]
 
@@ -42,7 +41,7 @@ def config_in(folder: Path) -> QuantisationConfig:
 
     A file that is missing or is not JSON says nothing, so weights that depend on it are left unread.
     """
-    model = _json_object(folder / "config.json")
+    model = object_in(folder / "config.json")
     model_type = str(model.get("model_type", ""))
     settings = (
         section(model, "quantization_config")
@@ -52,12 +51,12 @@ def config_in(folder: Path) -> QuantisationConfig:
     method = str(settings.get("quant_method", "")).lower()
     if method.startswith("modelopt") or not method:
         # ModelOpt's own file lists each layer's algorithm, which config.json may leave out.
-        modelopt = section(_json_object(folder / "hf_quant_config.json"), "quantization")
+        modelopt = section(object_in(folder / "hf_quant_config.json"), "quantization")
         if modelopt:
             return QuantisationConfig("modelopt", modelopt, model_type)
         if "quant_algo" in settings:
             return QuantisationConfig("modelopt", settings, model_type)
-    gptq = _json_object(folder / "quantize_config.json") if method in ("", "gptq") else {}
+    gptq = object_in(folder / "quantize_config.json") if method in ("", "gptq") else {}
     if gptq:
         return QuantisationConfig(method or str(gptq.get("quant_method", "gptq")).lower(), gptq | settings, model_type)
     return QuantisationConfig(method, settings, model_type)
@@ -72,11 +71,3 @@ def section(settings: ConfigSection, key: str) -> ConfigSection:
 def sections(settings: ConfigSection, key: str) -> list[ConfigSection]:
     """The objects within an object, such as the settings of each group of layers."""
     return [value for value in section(settings, key).values() if isinstance(value, dict)]
-
-
-def _json_object(path: Path) -> ConfigSection:
-    try:
-        value = json.loads(path.read_bytes()) if path.is_file() and path.stat().st_size <= limits.HEADER_BYTES else {}
-    except (OSError, ValueError, RecursionError):
-        return {}
-    return value if isinstance(value, dict) else {}

@@ -68,9 +68,7 @@ def per_block(grid: LazyArray, shape: Shape, lengths: Shape) -> LazyArray:
 
 
 def per_group(grid: LazyArray, groups: LazyArray) -> LazyArray:
-    """Give each column the scale or zero point of its group, as `groups` names it where they were quantised out of
-    order.
-    """
+    """Give each column the scale or zero point of the group that `groups` names. Groups may be out of order."""
     indices = groups.whole()
     if indices.min() < 0 or indices.max() >= grid.shape[-1]:
         raise UnknownLayoutError("g_idx names a group that has no scale")

@@ -152,9 +152,9 @@ def _entry(file: FileRegion, start: int, info: _TensorInfo) -> Entry:
         raise DamagedError(f"the rows of {name} are not whole blocks of {block_values}")
     data = file.part(start + offset, size // block_values * block_bytes) if size else b""
     if block_values == 1 or not size:
-        dtype = (
-            FORMATS["bf16"].dtype if kind.name == "BF16" or block_values > 1 else f"{kind.name[0].lower()}{block_bytes}"
-        )
+        # F32, I8 and the like are NumPy's f4 and i1. An empty quantised tensor may have any type.
+        is_numpy_type = block_values == 1 and kind.name != "BF16"
+        dtype = f"{kind.name[0].lower()}{block_bytes}" if is_numpy_type else FORMATS["bf16"].dtype
         return stored_tensor(name, data, np.dtype(dtype), shape)
     try:
         gguf.dequantize(np.zeros(block_bytes, np.uint8), kind)

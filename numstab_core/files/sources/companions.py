@@ -4,11 +4,11 @@ from pathlib import Path
 
 from numstab_core.files.readers.dispatch import ARRAY_SUFFIXES
 from numstab_core.files.sources import folders, loader_files, variants
+from numstab_core.files.sources.loader_files import PIPELINE_INDEX
 from numstab_core.files.sources.screening import read_unscreened
 from numstab_core.files.sources.shards import Part
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
-PIPELINE_INDEX = "model_index.json"
 _MARKERS = (CONFIG, PIPELINE_INDEX, "modules.json", ADAPTER_CONFIG, "params.json", "model_config.yaml")
 # The names under which a loader looks for weights, each with the settings that must lie beside them.
 _SETTINGS_FOR_WEIGHTS = {

@@ -8,7 +8,7 @@ from numstab_core.files.readers.text import text_table
 from numstab_core.files.sources import companions, folders, variants
 from numstab_core.files.sources.checkpoint import Source, label_for, open_layout
 from numstab_core.files.sources.layout import SourceLayout
-from numstab_core.files.sources.loader_files import component_folders
+from numstab_core.files.sources.loader_files import PIPELINE_INDEX, component_folders
 from numstab_core.files.sources.shards import Part
 from numstab_core.files.storage.unpacking import plain_name
 from numstab_core.files.tensor import ReadOptions
@@ -24,7 +24,7 @@ _MODEL_FILES = (
     "*config.json",
     "model*.safetensors*",
     "*pytorch_model*",
-    "model_index.json",
+    PIPELINE_INDEX,
     "adapter_model.*",
     "chat_template.*",
     "modules.json",
@@ -71,7 +71,7 @@ def model_folder(path: Path) -> Path | None:
     """The folder of the Hugging Face model or pipeline that this is, or whose loader would read this very file."""
     loaded = next((name for name in LOADED_NAMES if (path.parent / name).is_file()), None)
     folder = path.parent if path.name == loaded else path
-    return folder if any((folder / name).is_file() for name in ("config.json", "model_index.json")) else None
+    return folder if any((folder / name).is_file() for name in (companions.CONFIG, PIPELINE_INDEX)) else None
 
 
 def model_files(folder: Path) -> list[Path]:

@@ -19,6 +19,7 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
 from numstab_core.files.readers.dispatch import SUFFIXES
 from numstab_core.files.sources import variants
+from numstab_core.files.sources.loader_files import PIPELINE_INDEX
 from numstab_core.results.skipped import Skipped
 
 # "model" is what from_pretrained reads: the config, and the weights beside it.
@@ -33,7 +34,7 @@ _URL = re.compile(
 )
 _LARGEST_COMPANION = 100 << 20  # the largest tokenizers are a third of this
 _STEP_CONFIG = re.compile(r"\d+_\w+/config\.json")  # such as a sentence-transformers model's pooling
-_OF_DIFFUSERS = ("model_index.json", "diffusion_pytorch_model")
+_OF_DIFFUSERS = (PIPELINE_INDEX, "diffusion_pytorch_model")
 _MEDIA = ("image/", "audio/", "video/", "text/html", "application/pdf")
 _WAIT_IF_CACHED, _LONGEST_WAIT = 5, 60  # seconds, for the Hub's first answer
 _RETRY_SECONDS = 60  # one command looks a model up several times, and should wait for a silent Hub only once
@@ -42,6 +43,8 @@ _retry_after: dict[str, float] = {}  # by repository, on the monotonic clock
 
 @dataclass(frozen=True)
 class Address:
+    """A repository on the Hub, or a file or a folder in one."""
+
     repo: str
     revision: str | None = None
     path: str = ""  # of a file or a folder within the repository
@@ -49,12 +52,14 @@ class Address:
     def __str__(self) -> str:
         """As `parse` reads it."""
         if not self.path:
-            return self.repo + f"@{self.revision}" * bool(self.revision)
+            return f"{self.repo}@{self.revision}" if self.revision else self.repo
         return f"hf.co/{self.repo}/blob/{quote(self.revision or 'main', safe='')}/{quote(self.path)}"
 
 
 @dataclass(frozen=True)
 class HubSnapshot:
+    """Where an Address lies on disk, once it has been fetched."""
+
     path: Path
     left_out: tuple[Skipped, ...] = ()  # what the repository has and the cache has not
 

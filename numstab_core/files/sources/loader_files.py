@@ -10,7 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from numstab_core.files import limits
+from numstab_core.files.json_settings import json_in, object_in
+
+PIPELINE_INDEX = "model_index.json"  # which makes a folder a diffusers pipeline
 
 # What transformers, PEFT, diffusers and sentence-transformers read.
 _SETTINGS = re.compile(
@@ -54,13 +56,13 @@ def files_to_publish(folder: Path) -> list[Path]:
 
 def component_folders(folder: Path) -> list[Path]:
     """The subfolders that the model's loader goes into: a pipeline's components, or sentence-transformers' steps."""
-    names = {*_object_in(folder / "model_index.json"), *(str(step.get("path")) for step in _steps_in(folder))}
+    names = {*object_in(folder / PIPELINE_INDEX), *(str(step.get("path")) for step in _steps_in(folder))}
     subfolders = filter(Path.is_dir, folder.iterdir())
     return sorted(path for path in subfolders if path.name in names or _COMPONENT_FOLDER.fullmatch(path.name))
 
 
 def model_type_in(config: Path) -> str | None:
-    model_type = _object_in(config).get("model_type")
+    model_type = object_in(config).get("model_type")
     return model_type if isinstance(model_type, str) else None
 
 
@@ -83,7 +85,7 @@ def _code(folder: Path, settings_files: list[Path]) -> set[Path]:
     )
     for path in settings_files:
         if path.name.endswith("config.json"):
-            waiting += (folder / f"{module}.py" for module in _modules_named_in(_object_in(path).get("auto_map")))
+            waiting += (folder / f"{module}.py" for module in _modules_named_in(object_in(path).get("auto_map")))
     code: set[Path] = set()
     while waiting:
         path = waiting.pop()
@@ -101,18 +103,5 @@ def _modules_named_in(classes: Any) -> Iterator[str]:
 
 def _steps_in(folder: Path) -> list[dict[str, Any]]:
     """The steps of a sentence-transformers model."""
-    steps = _json_in(folder / "modules.json")
+    steps = json_in(folder / "modules.json")
     return [step for step in steps if isinstance(step, dict)] if isinstance(steps, list) else []
-
-
-def _object_in(path: Path) -> dict[str, Any]:
-    content = _json_in(path)
-    return content if isinstance(content, dict) else {}
-
-
-def _json_in(path: Path) -> Any:
-    """A file's JSON value. A file that is missing, too large or damaged names nothing."""
-    try:
-        return json.loads(path.read_bytes()) if path.is_file() and path.stat().st_size <= limits.HEADER_BYTES else None
-    except (OSError, ValueError, RecursionError):
-        return None

@@ -12,6 +12,7 @@ from pathlib import PurePosixPath
 from numstab_core.files.readers import onnx_proto
 from numstab_core.files.readers.dispatch import ARRAY_SUFFIXES, MODEL_SUFFIXES
 from numstab_core.files.readers.pytorch.torch_distributed import DATA_SUFFIX, METADATA
+from numstab_core.files.sources.loader_files import PIPELINE_INDEX
 from numstab_core.files.storage.unpacking import plain_name
 
 TRAINER_SETTINGS = "training_args.bin"
@@ -104,9 +105,7 @@ def choose(names: Iterable[str]) -> FileChoice:
     # The folders of models in the Hub's style, which is what gives the names of their subfolders a meaning.
     model_folders = {paths[name].parent for name, variant in variants.items() if variant.suffix == ".safetensors"}
     model_folders |= {paths[name].parent for name, variant in variants.items() if variant.stem in _HUB_NAMES}
-    model_folders |= {
-        path.parent for path in visible.values() if path.name == "model_index.json"
-    }  # of a diffusers pipeline
+    model_folders |= {path.parent for path in visible.values() if path.name == PIPELINE_INDEX}
 
     def subfolders_of_a_model(path: PurePosixPath) -> list[str]:
         return [folder.name for folder in path.parents[:-1] if folder.parent in model_folders]

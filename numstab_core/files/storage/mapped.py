@@ -120,8 +120,9 @@ class FileRegion:
 
     @contextmanager
     def _opened(self) -> Iterator[io.FileIO]:
-        """Open the file, and check afterwards that it is unchanged, since a write stamps its time before it changes any
-        byte.
+        """Open the file, and check afterwards that it is unchanged.
+
+        That is soon enough, since a write stamps the file's time before it changes any byte.
         """
         try:
             with io.FileIO(self.path) as file:
@@ -177,7 +178,7 @@ def _crc_of(region: FileRegion) -> int:
 
 
 class _RawStream(io.RawIOBase):
-    """A Region as an unbuffered file object."""
+    """A FileRegion as an unbuffered file object."""
 
     def __init__(self, region: FileRegion) -> None:
         self._region = region

@@ -15,6 +15,7 @@ from numstab_core.files.writers.destination import OutputFile
 Notes = dict[str, list[str]]  # the text of each note, with the names of the files or tensors that it is about
 
 _STAYED_BEHIND = "These stayed behind, since no loader needs them"
+_NEEDS_A_FOLDER = "One file cannot hold what lay beside the weights; convert to a folder to keep"
 _LINKS_OUT = "These stayed behind, since they are links that lead out of the model's folder"
 _QUANTISATION_KEYS = ("quantization_config", "compression_config", "transformers_weights")
 SCALES_WOULD_BE_IGNORED = (
@@ -38,9 +39,7 @@ def left_behind(files: Sequence[OutputFile]) -> Notes:
         for home, model in _model_folders(files).items()
         for path in _files_to_copy(home, model.weight_folders)
     ]
-    return {"One file cannot hold what lay beside the weights; convert to a folder to keep": sorted(names)} | _unread(
-        files
-    )
+    return {_NEEDS_A_FOLDER: sorted(names)} | _unread(files)
 
 
 def companions_of(files: Sequence[OutputFile]) -> list[Path]:
@@ -58,7 +57,7 @@ def _unread(files: Sequence[OutputFile]) -> Notes:
 def carry_over(
     folder: Path, files: Sequence[OutputFile], checkpoint: Checkpoint, dtype: str | None, scaled: set[str]
 ) -> Notes:
-    """Put the companions of the converted `files` into `folder`, and return notes on what was left or new_config.
+    """Put the companions of the converted `files` into `folder`, and return notes on what was left or changed.
 
     Each config names `dtype`, if there is one, and no quantisation that was undone. Raises NumstabError if `scaled`
     tensors would lie beside a config that from_pretrained loads.

@@ -55,9 +55,7 @@ def _lengths_from(shape: Shape, scales: LazyArray) -> tuple[Shape, str]:
 
 
 def _block_lengths(size: int, blocks: int) -> list[int]:
-    """The lengths that cut `size` into so many blocks: a power of two, with a partial block at the edge, and an even
-    cut.
-    """
+    """The lengths that cut `size` into so many blocks: a power of two with a partial last block, and an even cut."""
     if blocks == 1:
         return [size]
     even = -(-size // blocks)

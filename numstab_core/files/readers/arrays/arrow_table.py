@@ -20,6 +20,7 @@ from numstab_core.files.tensor import Entry, ReadOptions, lazy_entry, unread_typ
 PARQUET_MAGIC, FEATHER_MAGIC = b"PAR1", b"ARROW1"
 SUFFIXES = (".parquet", ".feather")
 _BATCH_VALUES = 1 << 22
+_LISTS = (pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray)
 
 
 @dataclass
@@ -98,9 +99,7 @@ def _innermost(name: str, array: Any, lengths: list[set[int]]) -> Iterator[tuple
     elif isinstance(array, pa.StructArray):
         for part, values in zip(array.type, array.flatten(), strict=True):
             yield from _innermost(f"{name}.{part.name}", values, lengths)
-    elif isinstance(array, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray) and not pa.types.is_map(
-        array.type
-    ):
+    elif isinstance(array, _LISTS) and not pa.types.is_map(array.type):
         list_lengths = set(array.value_lengths().fill_null(0).unique().to_pylist())
         yield from _innermost(name, array.flatten(), [*lengths, list_lengths])
     else:

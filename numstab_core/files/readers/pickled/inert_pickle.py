@@ -30,7 +30,7 @@ class PickledObject:
 class Pickle:
     """One pickle as `load` describes it, and the position at which it ends."""
 
-    root: Any  # made of PickledObjects, tuples, strings, numbers, and bytes, which stay in their file as Regions
+    root: Any  # made of PickledObjects, tuples, strings, numbers, and bytes, which stay in their file
     references: list[PickledObject]  # to data outside it
     end: int
 

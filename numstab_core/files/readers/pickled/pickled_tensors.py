@@ -99,9 +99,8 @@ def _children(value: Any, with_lists: bool) -> Children | None:
         return None
     content = None if isinstance(value, str) else bytes_in(value)
     if content is not None:
-        is_json = (
-            content.read(0, 1) if isinstance(content, FileRegion) else content[:1]
-        ) == b"{"  # as tokenizers pickle
+        first_byte = content.read(0, 1) if isinstance(content, FileRegion) else content[:1]
+        is_json = first_byte == b"{"  # as tokenizers pickle
         return None if size_of(content) >= FEWEST_BYTES and not is_json else ()
     if isinstance(value, tuple):
         return _numbered(value, with_lists)

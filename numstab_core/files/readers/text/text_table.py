@@ -75,8 +75,7 @@ def parse_table(text: str) -> Numbers:
     if printed:
         title, brackets = printed
         return Numbers(parse_brackets(brackets), ["the title"] if title else [])
-    numbers, _, _, _ = _parse_cells(cut_into_cells(text).rows)
-    return numbers
+    return _parse_cells(cut_into_cells(text).rows).numbers
 
 
 def _parse_long_table(text: str) -> Numbers | None:
@@ -109,11 +108,15 @@ def _as_vector_or_matrix(values: NDArray[np.float64]) -> NDArray[np.float64]:
     return values.ravel() if 1 in values.shape else values
 
 
-def _parse_cells(rows: list[Row]) -> tuple[Numbers, Row | None, list[Row], int]:
-    """Parse a table cell by cell.
+class _ParsedTable(NamedTuple):
+    numbers: Numbers
+    header: Row | None
+    body: list[Row]  # the rows of data
+    index_width: int  # how many columns are an index
 
-    Returns its numbers, its header, its rows of data, and how many columns are an index.
-    """
+
+def _parse_cells(rows: list[Row]) -> _ParsedTable:
+    """Parse a table cell by cell."""
     left_out = []
     blanks = _blanks_around(rows)
     while rows and len(rows[-1].cells) > 1 and not any(rows[-1].cells):
@@ -141,7 +144,7 @@ def _parse_cells(rows: list[Row]) -> tuple[Numbers, Row | None, list[Row], int]:
     doubtful = 0
     if not titles:
         doubtful = blanks.in_rows if header else blanks.in_rows + blanks.in_columns
-    return Numbers(_as_vector_or_matrix(values), left_out, doubtful), header, body, index_width
+    return _ParsedTable(Numbers(_as_vector_or_matrix(values), left_out, doubtful), header, body, index_width)
 
 
 class _Blanks(NamedTuple):

@@ -17,7 +17,8 @@ from numstab_core.base.errors import MissingFileError
 from numstab_core.base.phrases import listed
 from numstab_core.base.progress import Progress
 from numstab_core.files.sources import hub
-from numstab_core.files.sources.companions import PIPELINE_INDEX, diffusers_class_in
+from numstab_core.files.sources.companions import diffusers_class_in
+from numstab_core.files.sources.loader_files import PIPELINE_INDEX
 from numstab_core.files.sources.screening import read_settings
 from numstab_core.models.inputs.diffusion.autoencoder_inputs import autoencoder_inputs
 from numstab_core.models.inputs.diffusion.denoiser_inputs import denoiser_inputs
