@@ -93,10 +93,7 @@ def verdict_chart(rows: Sequence[FormatRow], thresholds: Thresholds, chosen: str
             "color": [VERDICT_COLOURS.get(row.verdict, NEUTRAL) for row in rows],
             "size": 12,
         },
-        text=[
-            f" {plain(row.error_text.removeprefix('lowest ').removeprefix('SQNR ').removeprefix('KL '))} "
-            for row in rows
-        ],
+        text=[f" {plain(figure)} " for _, figure in (row.error for row in rows)],
         textposition=["middle left" if on_the_right else "middle right" for on_the_right in is_on_the_right],
         textfont={"size": 12},
         **shared,

@@ -22,6 +22,8 @@ _OF_ROUNDING = ("quantisation", "output")  # kinds of finding that say no more t
 
 @dataclass(frozen=True)
 class RankedCandidate:
+    """One row of a Ranking."""
+
     name: str
     bytes: int | None
     output: OutputScore
@@ -85,15 +87,11 @@ class Ranking:
         safe = [candidate for candidate in candidates if candidate.verdict == Verdict.SAFE]
         sound = [candidate for candidate in candidates if not candidate.fault] or candidates
         if safe:
-            best, opening = (
-                min(safe, key=lambda candidate: candidate.bytes or math.inf),
-                "The smallest safe candidate is",
-            )
+            best = min(safe, key=lambda candidate: candidate.bytes or math.inf)
+            opening = "The smallest safe candidate is"
         else:
-            best, opening = (
-                sound[0],
-                f"No candidate is safe. The closest{'' if sound == candidates else ' without a fault'} is",
-            )
+            best = sound[0]
+            opening = f"No candidate is safe. The closest{'' if sound == candidates else ' without a fault'} is"
         size = f" in {size_text(best.bytes)}" if best.bytes else ""
         sentence = f"{opening} {best.name}, with {error_text(best.output)}{size}."
         faulty = [candidate.name for candidate in candidates if candidate.fault]

@@ -7,8 +7,6 @@ from numstab_core.base.phrases import counted
 from numstab_core.results.vocabulary import Severity
 from numstab_core.rules.rule import FindingText, Location, RuleTable
 
-PASSING_SCORE = 0.8  # the mean of six scores, so that one test that scores 0 is about all that can be lost
-
 _INVALID_VALUES = "invalid_values"  # the kind of finding for NaN and infinities, in every test
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from numstab_core.analyses.gradcheck.gradient_settings import GradientSettings
-from numstab_core.base.phrases import counted
+from numstab_core.base.phrases import counted, first_of
 from numstab_core.results.showing.export import strict_json
 from numstab_core.results.wording import figure_text
 
@@ -104,7 +104,7 @@ class GradientReport:
         if self.verdict == "pass":
             return "The gradient is right."
         names = [name for name, report in self.inputs.items() if report.verdict == self.verdict]
-        which = f"{names[0]} and {len(names) - 1} more" if len(names) > 1 else names[0]
+        which = first_of(names)
         if self.verdict == "inconclusive":
             return f"The gradient of {which} could not be decided."
         if self.culprit:

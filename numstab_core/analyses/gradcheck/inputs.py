@@ -31,8 +31,10 @@ def check_size(shape: tuple[int, ...]) -> None:
 
 
 def random_tensor(shape_text: str, distribution: str, scale: float, seed: int) -> Tensor:
-    """Draw a tensor: normal with deviation `scale`, uniform in ±scale, positive from 0.1 to 1 times it, or integers
-    below it.
+    """Draw a tensor from one of the DISTRIBUTIONS.
+
+    `normal` has the deviation `scale`, `uniform` lies in ±scale, `positive` runs from 0.1 to 1 times it, and
+    `integers` are below it.
     """
     sizes = re.split(r"[\s,x*\N{MULTIPLICATION SIGN}]+", shape_text.strip("()[], "))
     if not all(size.isdecimal() and len(size) < 12 for size in filter(None, sizes)):

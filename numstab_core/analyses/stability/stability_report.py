@@ -10,8 +10,6 @@ from numstab_core.base.phrases import listed
 from numstab_core.results.showing import lines
 from numstab_core.results.showing.export import strict_json
 from numstab_core.results.verdicts import Finding
-from numstab_core.results.vocabulary import Severity
-from numstab_core.rules.stability_tests import PASSING_SCORE
 
 TESTS = ("parameters", "forward", "activations", "precision", "loss", "gradients")
 # The settings that each mode changes.
@@ -70,10 +68,8 @@ class StabilityReport:
 
     @property
     def passed(self) -> bool:
-        has_unsafe_finding = any(finding.severity == Severity.UNSAFE for finding in self.findings)
-        return (
-            self.score >= PASSING_SCORE and all(test.passed for test in self.tests.values()) and not has_unsafe_finding
-        )
+        """Whether every test passed, which is to say that there is no finding, and the score is 1."""
+        return all(test.passed for test in self.tests.values())
 
     @property
     def advice(self) -> list[str]:
@@ -82,12 +78,7 @@ class StabilityReport:
     @property
     def headline(self) -> str:
         failed = [name for name, test in self.tests.items() if not test.passed]
-        if self.passed:
-            outcome = "passes"
-        elif failed:
-            outcome = f"fails on {listed(failed)}"
-        else:
-            outcome = "fails"
+        outcome = f"fails on {listed(failed)}" if failed else "passes"
         return f"The model {outcome}, with a score of {self.score:.2f}."
 
     def text(self, verbose: bool = False) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 from numstab_core.base.collector import collector_paused
 from numstab_core.base.errors import NumstabError
-from numstab_core.base.phrases import counted
+from numstab_core.base.phrases import counted, first_of
 from numstab_core.base.progress import Progress
 from numstab_core.files import limits
 from numstab_core.files.param_groups import ParamGroup
@@ -117,7 +117,7 @@ def place_label(location: Path | str) -> str:
 
 def label_for(names: Sequence[str]) -> str:
     """One label for several sources, such as "a.pt and 2 more"."""
-    return _printable(names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more")
+    return _printable(first_of(names))
 
 
 def open_layout(label: str, source_layout: SourceLayout, options: ReadOptions) -> Source:

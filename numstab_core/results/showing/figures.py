@@ -155,11 +155,11 @@ def layers_to_keep(details: TraceDetails) -> tuple[str, str] | None:
     if scheme is None or not scheme.layers_to_keep:
         return None
     count = counted(len(scheme.layers_to_keep), "layer")
+    which = " these, which are also the names for onnxruntime's nodes_to_exclude" if details.onnx else ""
     sentence = (
-        f"The output holds on the traced inputs with {count} kept out of {scheme.title}. To check all inputs, add:"
+        f"The output holds on the traced inputs with {count} kept out of {scheme.title}. "
+        f"To check all inputs, add{which}:"
     )
-    if details.onnx:
-        sentence = f"{sentence.removesuffix(':')} these, which are also the names for onnxruntime's nodes_to_exclude:"
     return sentence, " ".join(f"--keep {shlex.quote(name)}" for name in scheme.layers_to_keep)
 
 

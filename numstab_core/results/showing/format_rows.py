@@ -85,12 +85,17 @@ class FormatRow:
         return _REASONS.get(self.finding.kind, self.finding.kind.replace("_", " "))
 
     @property
-    def error_text(self) -> str:
+    def error(self) -> tuple[str, str]:
+        """The name of its measure of error, and the figure. Where words take the figure's place, there is no name."""
         if self.output is None:
-            return "all exact" if self.sqnr_db == math.inf else f"lowest SQNR {decibels_text(self.sqnr_db)}"
+            return ("", "all exact") if self.sqnr_db == math.inf else ("lowest SQNR", decibels_text(self.sqnr_db))
         if math.isnan(self.sqnr_db):
-            return self.output.status.summary
-        return f"SQNR {decibels_text(self.sqnr_db)}" if self.output.kl is None else f"KL {self.output.kl:.2g}"
+            return "", self.output.status.summary
+        return ("SQNR", decibels_text(self.sqnr_db)) if self.output.kl is None else ("KL", f"{self.output.kl:.2g}")
+
+    @property
+    def error_text(self) -> str:
+        return " ".join(self.error).strip()
 
 
 def format_rows(run: Run) -> list[FormatRow]:

@@ -222,6 +222,9 @@ def _history_headline(run: Run) -> str:
     return _tensors_headline(run)
 
 
+_STEPS_IN_A_MEAN = 8  # of the loss. Fewer are too noisy to say whether it has fallen.
+
+
 def _training_headline(run: Run) -> str:
     details = TrainingDetails.of(run)
     failure = next((finding for finding in run.findings if finding.kind == "non_finite"), None)
@@ -248,7 +251,6 @@ def _training_headline(run: Run) -> str:
     return f"{text} It can train in {listed(safe)}." if safe else text
 
 
-_STEPS_IN_A_MEAN = 8
 # The words for those kinds of a training run's findings whose names do not say what is wrong.
 _TROUBLES = {
     "no_gradient": "gradients do not arrive",

@@ -48,7 +48,8 @@ def recommend(rows: Sequence[FormatRow], run: Run) -> Recommendation:
     narrow_trouble = [] if awaits_a_run else _best_of_each_failing_width(rows)
     is_a_dump = all(row.output is None for row in rows) and not holds_weights(run)
     # Values that a model computed are held in the type that it computes in, which is never a scaled format.
-    best = (is_a_dump and _smallest_safe([row for row in rows if row.bits >= 16])) or _smallest_safe(rows)
+    for_a_dump = _smallest_safe([row for row in rows if row.bits >= 16]) if is_a_dump else None
+    best = for_a_dump or _smallest_safe(rows)
 
     news = _wide_news(wide_trouble, rows, run) if trouble else _narrow_news(narrow_trouble)
     if all(row.output and row.verdict == Verdict.SAFE for row in rows) and len(rows) > 1:

@@ -8,6 +8,10 @@ from numstab_core.results.details import Curves
 from numstab_core.results.origins import Cause
 
 MEASURED = ("loss", "grad_norm", "learning_rate", "loss_scale")  # NaN where unknown, too
+# What a step's note says of a step that was not finite: its phase, name, module and value, and its `origin` if running
+# the step again found the op.
+Fault = dict[str, Any]
+
 # Where a fault can lie, in the order of a step.
 _PHASES = ("weights", "optimizer", "batch", "forward", "loss", "backward", "unknown")
 
@@ -27,7 +31,7 @@ def from_notes(notes: list[dict[str, Any]], ranks: int = 1) -> pd.DataFrame:
     whole_norm = (frame["norm_part"] ** 2).groupby(frame["step"]).sum(min_count=ranks) ** 0.5
     merged["grad_norm"] = merged["grad_norm"].fillna(whole_norm)
     merged = merged.assign(skipped=steps["skipped"].any(), largest=steps["largest"].first())
-    faults: dict[int, dict[str, Any]] = {}
+    faults: dict[int, Fault] = {}
     faulty_notes = [note for note in notes if note.get("fault")]
     for note in sorted(faulty_notes, key=lambda note: _PHASES.index(note["fault"]["phase"])):
         faults.setdefault(note["step"], note["fault"])

@@ -1,4 +1,4 @@
-"""The checks of a training run: the links that an update passes on its way round."""
+"""The checks of a training run: its range, its loss, and the links from a gradient to the next forward pass."""
 
 from collections.abc import Collection, Iterable
 

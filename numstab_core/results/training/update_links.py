@@ -1,4 +1,4 @@
-"""What a recorder saw when it followed one step's update all the way round. The step's note holds it as `links`."""
+"""What a recorder saw of one update, from its gradient to the next forward pass. A step's note has it as `links`."""
 
 from msgspec import Struct
 

@@ -122,7 +122,7 @@ def loss_scale_collapse(run: TrainingCurves) -> FindingText:
     )
 
 
-_EXPLOSION = 100.0  # times the usual norm, or the first loss
+_EXPLOSION = 100.0  # times the usual norm
 
 
 def _exploded(run: TrainingCurves) -> pd.DataFrame:

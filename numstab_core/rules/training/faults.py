@@ -9,13 +9,12 @@ import msgspec
 
 from numstab_core.base.phrases import listed
 from numstab_core.results.origins import NonFiniteOrigin
+from numstab_core.results.training.curves import Fault
 from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Severity
 from numstab_core.results.wording import module_text
 from numstab_core.rules.rule import FindingText, Location, RuleTable
 from numstab_core.rules.running.nan_causes import ORIGIN, FirstNonFinite
-
-Fault = dict[str, Any]  # phase, name, module and value; and `origin` if running the step again found the op
 
 _PARTS = {"forward": "the forward pass", "loss": "the loss", "backward": "the backward pass"}
 

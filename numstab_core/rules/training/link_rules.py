@@ -1,4 +1,4 @@
-"""The rules for an update's way round: a run learns only while each link of it holds."""
+"""The rules for the links from a gradient to the optimizer, the weights and the next forward pass."""
 
 import math
 from collections.abc import Callable, Iterator

@@ -162,7 +162,7 @@ def loss_findings(run: TrainingCurves) -> list[Finding]:
 
 
 @dataclass(frozen=True)
-class Evaluation:
+class FailedEvaluation:
     """One loss of a Trainer's evaluations, at the first step at which it was not finite."""
 
     name: str
@@ -170,7 +170,7 @@ class Evaluation:
     has_recovered: bool
 
 
-EVALUATION: RuleTable[Evaluation] = RuleTable()
+EVALUATION: RuleTable[FailedEvaluation] = RuleTable()
 
 
 @EVALUATION.rule(
@@ -179,7 +179,7 @@ EVALUATION: RuleTable[Evaluation] = RuleTable()
     when=lambda loss: True,
     basis="Unlike the training loss, it is logged as it is.",
 )
-def evaluation_not_finite(loss: Evaluation) -> FindingText:
+def evaluation_not_finite(loss: FailedEvaluation) -> FindingText:
     return FindingText(
         f"{loss.name} is not finite at step {loss.location.step:,}.",
         "Scan the checkpoint for NaN. If it has none, look for an overflow in 16 bits, or a batch without labels.",

@@ -7,7 +7,7 @@ from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Severity
 
 
-def is_news_in_training(finding: Finding, first_failure: int | None, weights: Collection[str]) -> bool:
+def matters_in_training(finding: Finding, first_failure: int | None, weights: Collection[str]) -> bool:
     """Whether a finding about a stored tensor says anything about a training run."""
     if finding.kind == "all_zero":  # as any fresh bias is
         return False

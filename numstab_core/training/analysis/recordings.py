@@ -29,7 +29,7 @@ from numstab_core.rules.training.curve_rules import curve_findings
 from numstab_core.rules.training.faults import dropped_findings
 from numstab_core.rules.training.layer_ranges import layer_findings
 from numstab_core.rules.training.link_rules import link_findings
-from numstab_core.rules.training.recording_rules import as_forecasts, is_news_in_training
+from numstab_core.rules.training.recording_rules import as_forecasts, matters_in_training
 from numstab_core.rules.training.training_curves import TrainingCurves
 from numstab_core.training.analysis.precisions import precision_forecasts
 from numstab_core.training.analysis.trainer_state import is_trainer_state
@@ -142,7 +142,7 @@ def _with_findings(
                 followed, judged_curves.is_at_rest, forecasts_fp16="fp16" in unjudged.verdicts.keys() - used
             ),
             *layer_findings(run.table, curves, failure, eps, rescaled),
-            *(finding for finding in run.findings if is_news_in_training(finding, failure, weights)),
+            *(finding for finding in run.findings if matters_in_training(finding, failure, weights)),
         ]
     )
     verdicts = {format: verdict_of(findings, format) for format in (*unjudged.verdicts, *run.verdicts)}

@@ -18,7 +18,7 @@ from numstab_core.results.verdicts import verdict_of, worst_first
 from numstab_core.results.vocabulary import RunKind
 from numstab_core.rules.rule import Location
 from numstab_core.rules.training.curve_rules import curve_findings
-from numstab_core.rules.training.loss_rules import EVALUATION, Evaluation
+from numstab_core.rules.training.loss_rules import EVALUATION, FailedEvaluation
 from numstab_core.rules.training.training_curves import TrainingCurves
 
 
@@ -82,12 +82,14 @@ def _notes(history: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return notes
 
 
-def _failed_evaluations(history: list[dict[str, Any]]) -> Iterator[Evaluation]:
+def _failed_evaluations(history: list[dict[str, Any]]) -> Iterator[FailedEvaluation]:
     for name in dict.fromkeys(key for entry in history for key in entry if re.fullmatch("eval_.*loss", key)):
         logged = [entry for entry in history if entry.get(name) is not None]
         failed = [entry for entry in logged if not math.isfinite(float(entry[name]))]
         if failed:
-            yield Evaluation(name, Location(step=int(failed[0]["step"])), has_recovered=failed[-1] is not logged[-1])
+            yield FailedEvaluation(
+                name, Location(step=int(failed[0]["step"])), has_recovered=failed[-1] is not logged[-1]
+            )
 
 
 def _non_finite_figure(note: dict[str, Any]) -> str | None:

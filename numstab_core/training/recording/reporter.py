@@ -13,9 +13,9 @@ from torch import nn
 
 from numstab_core.backends.torch.devices import format_of_dtype
 from numstab_core.backends.torch.tree import is_real
+from numstab_core.results.training.curves import Fault
 from numstab_core.results.training.update_links import Links
 from numstab_core.results.vocabulary import Role
-from numstab_core.training.recording.failures.diagnosis import Fault
 from numstab_core.training.recording.failures.fault_notes import Norms, gradient_norms, gradient_versions
 from numstab_core.training.recording.measuring.hand_updated import HandUpdatedState
 from numstab_core.training.recording.observations import StepObservations

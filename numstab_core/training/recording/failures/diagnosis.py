@@ -17,12 +17,11 @@ from numstab_core.backends.torch.graphs import nodes_from
 from numstab_core.backends.torch.private import number_of
 from numstab_core.engine.ops import op_names
 from numstab_core.results.origins import Cause, NonFiniteOrigin
+from numstab_core.results.training.curves import Fault
 from numstab_core.results.vocabulary import OpType
 from numstab_core.training.recording.failures.replay import ModelCall, ReplayError
 from numstab_core.training.recording.measuring.on_device import local_values
 from numstab_core.training.recording.watched_layers import WatchedLayers
-
-Fault = dict[str, Any]  # as a step's note has it
 
 _LOG = logging.getLogger("numstab")
 

@@ -7,13 +7,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from numstab_core.training.recording.failures.diagnosis import (
-    Diagnosis,
-    Fault,
-    diagnose,
-    non_finite_weight,
-    ops_of_loss,
-)
+from numstab_core.results.training.curves import Fault
+from numstab_core.training.recording.failures.diagnosis import Diagnosis, diagnose, non_finite_weight, ops_of_loss
 from numstab_core.training.recording.observations import StepObservations
 
 
