@@ -1,4 +1,4 @@
-"""The rules for an update's way round: a run learns only while each link of it holds."""
+"""The rules for the links from a gradient to the optimizer, the weights and the next forward pass."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from numstab_core.base.phrases import counted, power_text
 from numstab_core.numerics.formats import FP16
-from numstab_core.results.update_links import Handover, Links, SomeWeights
+from numstab_core.results.training.update_links import Handover, Links, SomeWeights
 from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Severity
 from numstab_core.rules.rule import FindingText, Location, RuleTable

@@ -12,27 +12,28 @@ import pyarrow as pa
 from numstab_core.base.damaged import reading_file
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted, listed
-from numstab_core.results import container
-from numstab_core.results import curves as curve
+from numstab_core.numerics.formats import MODEL_FORMATS
 from numstab_core.results.checks import CheckName
 from numstab_core.results.details import TrainingDetails
 from numstab_core.results.run import Run
 from numstab_core.results.skipped import Skipped
+from numstab_core.results.storage import container
 from numstab_core.results.table import from_arrow, values_in
-from numstab_core.results.update_links import Links
+from numstab_core.results.training import curves as curve
+from numstab_core.results.training.update_links import Links
 from numstab_core.results.verdicts import Thresholds, verdict_of, worst_first
 from numstab_core.results.vocabulary import RunKind, Verdict
 from numstab_core.rules.coverage import with_coverage
-from numstab_core.rules.stored_table import judge_tensors
+from numstab_core.rules.stored.stored_table import judge_tensors
 from numstab_core.rules.training.curve_rules import curve_findings
 from numstab_core.rules.training.faults import dropped_findings
 from numstab_core.rules.training.layer_ranges import layer_findings
 from numstab_core.rules.training.link_rules import link_findings
-from numstab_core.rules.training.recording_rules import as_forecasts, is_news_in_training
+from numstab_core.rules.training.recording_rules import as_forecasts, matters_in_training
 from numstab_core.rules.training.training_curves import TrainingCurves
 from numstab_core.training.analysis.precisions import precision_forecasts
 from numstab_core.training.analysis.trainer_state import is_trainer_state
-from numstab_core.training.recording.journal import first_rank_path, rank_path
+from numstab_core.training.recording.writing.journal import first_rank_path, rank_path
 
 _MOST_RANKS = 100_000  # that a header is believed to have
 _RANKS_NAMED = 8
@@ -90,7 +91,11 @@ def _judged(header: dict[str, Any], ranks: dict[int, container.Content], runs_ba
     followed = [(note["step"], msgspec.convert(note["links"], Links)) for note in first_rank_notes if "links" in note]
 
     replaced = max(_replaced_steps(ranks[rank].batches, batches) for rank, batches in chosen.items())
-    skipped = _skipped(ranks, world_size, notes, values_in(table))
+    values = values_in(table)
+    skipped = (
+        *_skipped(ranks, world_size, notes, values),
+        *_unmeasured_formats(table, notes, header["formats"], values),
+    )
     evidence = [
         _evidence(table, curves, world_size=world_size, ranks_read=len(ranks), replaced_steps=replaced),
         *_other_runs(next(iter(runs.values())), runs_back),
@@ -121,7 +126,9 @@ def _with_findings(
     followed = [(step, links) for step, links in followed if failure is None or step < failure]
     eps = _latest_eps(notes)
     rescaled = [note["step"] for note in notes if note.get("rescaled")]
-    used = _formats_used(unjudged.table, curves, notes)
+    used = _formats_used(unjudged.table, notes)
+    if curves["loss_scale"].notna().any():  # only fp16 needs a loss scaler
+        used.add("fp16")
     run = unjudged
     if len(run.table):  # a run that switched to fp16 would take a loss scaler
         run = judge_tensors(run, Thresholds(), scaled_gradients="fp16" not in used or any(curves["loss_scale"] > 1))
@@ -135,7 +142,7 @@ def _with_findings(
                 followed, judged_curves.is_at_rest, forecasts_fp16="fp16" in unjudged.verdicts.keys() - used
             ),
             *layer_findings(run.table, curves, failure, eps, rescaled),
-            *(finding for finding in run.findings if is_news_in_training(finding, failure, weights)),
+            *(finding for finding in run.findings if matters_in_training(finding, failure, weights)),
         ]
     )
     verdicts = {format: verdict_of(findings, format) for format in (*unjudged.verdicts, *run.verdicts)}
@@ -160,13 +167,19 @@ def _links_measured(followed: list[Links]) -> list[str]:
     return names
 
 
-def _formats_used(table: pd.DataFrame, curves: pd.DataFrame, notes: list[dict[str, Any]]) -> set[str]:
-    """Return the formats of the run's tensors and of its autocast, and fp16 if it has a loss scaler."""
-    used = {str(dtype) for dtype in table["dtype"].unique()}
-    used.update(note["autocast"] for note in notes if "autocast" in note)
-    if curves["loss_scale"].notna().any():
-        used.add("fp16")
-    return used
+def _formats_used(table: pd.DataFrame, notes: list[dict[str, Any]]) -> set[str]:
+    """Return the formats of the run's tensors and of its autocast."""
+    return {*map(str, table["dtype"].unique()), *(note["autocast"] for note in notes if "autocast" in note)}
+
+
+def _unmeasured_formats(
+    table: pd.DataFrame, notes: list[dict[str, Any]], measured: list[str], values: int
+) -> Iterator[Skipped]:
+    """Yield each 16-bit format that the run uses but was not checked in, where updates may be lost unseen."""
+    used = _formats_used(table, notes)
+    for format in MODEL_FORMATS:
+        if format in used and format not in measured:
+            yield Skipped(format, "the run uses it, but the recorder's `formats` leave it out", unread=max(values, 1))
 
 
 def _replaced_steps(in_file: Batches, run: Batches) -> int:
