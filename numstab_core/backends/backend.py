@@ -29,7 +29,7 @@ class BackendModel(ABC):
     reference_format: Format = FP32
     device_name = "cpu"
     is_graph = False  # results say so, since a graph has nodes where other models have modules
-    _kept_outputs: KeptOutputs | None = None
+    kept_outputs: KeptOutputs | None = None
 
     @abstractmethod
     def run(self, batches: Sequence[Batch]) -> Iterator[Execution]:
@@ -49,11 +49,11 @@ class BackendModel(ABC):
 
     def keep_outputs(self) -> None:
         """From now on, run each batch only once at full precision. It pays where candidates come one after another."""
-        self._kept_outputs = self._kept_outputs or KeptOutputs()
+        self.kept_outputs = self.kept_outputs or KeptOutputs()
 
     def _once(self, batch: Batch, how: Hashable, run: Callable[[], Execution]) -> Execution:
         """For a back end's `run`. `how` is all else that the output depends on."""
-        return self._kept_outputs.of(batch, how, run) if self._kept_outputs else run()
+        return self.kept_outputs.of(batch, how, run) if self.kept_outputs else run()
 
     @property
     def traceable(self) -> Self:

@@ -17,7 +17,14 @@ from numstab_core.cli.console import (
     report,
     working,
 )
-from numstab_core.cli.model_commands import DataOption, InputSizeOption, ModelArgument, OutputKindOption, TextOption
+from numstab_core.cli.model_commands import (
+    DataOption,
+    DeviceOption,
+    InputSizeOption,
+    ModelArgument,
+    OutputKindOption,
+    TextOption,
+)
 from numstab_core.cli.tensor_commands import MapOption, SchedulerOption
 from numstab_core.cli.threshold_options import (
     HeadroomOption,
@@ -47,6 +54,7 @@ def diff(
     text: TextOption = None,
     input_size: InputSizeOption = None,
     output_kind: OutputKindOption = None,
+    device: DeviceOption = None,
     scheduler: SchedulerOption = None,
     risky_kl: RiskyKlOption = Thresholds.risky_kl,
     unsafe_kl: UnsafeKlOption = Thresholds.unsafe_kl,
@@ -79,6 +87,7 @@ def diff(
             data=data or None,
             input_size=input_size,
             output_kind=output_kind,
+            device=device,
             scheduler=scheduler,
             progress=progress,
             **thresholds,

@@ -43,6 +43,7 @@ ImageOption = Annotated[Path | None, typer.Option(help="A vision model's input: 
 DataOption = Annotated[
     list[Path] | None, typer.Option(metavar="FILE|FOLDER", help="Your own prompts, images, audio or named arrays.")
 ]
+DeviceOption = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default, the worse of the two.")]
 InputSizeOption = Annotated[
     int | None, typer.Option(metavar="N", help="The tokens, pixels on a side or seconds of the largest built-in input.")
 ]
@@ -75,7 +76,7 @@ def trace(
     input_size: InputSizeOption = None,
     output_kind: OutputKindOption = None,
     backward: Annotated[bool, typer.Option("--backward", help="Trace the gradients too.")] = False,
-    device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default, the worse of the two.")] = None,
+    device: DeviceOption = None,
     scheduler: SchedulerOption = None,
     reference: Annotated[str, typer.Option(help="fp32 or fp64.")] = "fp32",
     risky_kl: RiskyKlOption = Thresholds.risky_kl,
@@ -182,7 +183,7 @@ def plan(
     image: ImageOption = None,
     input_size: InputSizeOption = None,
     output_kind: OutputKindOption = None,
-    device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default, the worse of the two.")] = None,
+    device: DeviceOption = None,
     scheduler: SchedulerOption = None,
     code: Annotated[Path | None, typer.Option(metavar="FILE.py", help="Write the fix's code.")] = None,
     risky_kl: RiskyKlOption = Thresholds.risky_kl,

@@ -11,7 +11,14 @@ import typer
 from numstab_core.analyses.defaults import ROUNDINGS, USUAL_FORMATS, USUAL_GGUF_FORMATS, USUAL_ONNX_FORMATS
 from numstab_core.base.phrases import printable
 from numstab_core.cli.console import JsonOption, VerboseOption, working
-from numstab_core.cli.model_commands import ActivationsOption, DataOption, InputSizeOption, KeepOption, OutputKindOption
+from numstab_core.cli.model_commands import (
+    ActivationsOption,
+    DataOption,
+    DeviceOption,
+    InputSizeOption,
+    KeepOption,
+    OutputKindOption,
+)
 from numstab_core.cli.tensor_commands import SchedulerOption
 from numstab_core.cli.threshold_options import (
     HeadroomOption,
@@ -61,6 +68,7 @@ def quantize(
     data: DataOption = None,
     input_size: InputSizeOption = None,
     output_kind: OutputKindOption = None,
+    device: DeviceOption = None,
     scheduler: SchedulerOption = None,
     risky_kl: RiskyKlOption = Thresholds.risky_kl,
     unsafe_kl: UnsafeKlOption = Thresholds.unsafe_kl,
@@ -88,9 +96,8 @@ def quantize(
         budget = parse_budget(settings, max_time, bits=bits, size=size, max_kl=max_kl, min_sqnr_db=min_sqnr_db)
         limits = Thresholds(**thresholds)
         inputs = replace(QUANTIZE_INPUTS, data=data or None, input_size=input_size)
-        loaded, path = open_for_quantizing(
-            ModelSource.of(model), destination, inputs, OutputOptions(output_kind), progress, template, scheduler
-        )
+        source, outputs = ModelSource.of(model), OutputOptions(output_kind)
+        loaded, path = open_for_quantizing(source, destination, inputs, outputs, progress, template, device, scheduler)
         result = quantize_loaded(loaded, settings, budget, limits, path, progress, announce=announce, template=template)
     if as_json:
         typer.echo(result.to_json())

@@ -15,6 +15,7 @@ from numstab_core.backends.torch.interception import watching
 from numstab_core.backends.torch.interception.attention_dropout import UnfusedAttentionDropout
 from numstab_core.backends.torch.interception.weight_usage import WeightUsage
 from numstab_core.backends.torch.isolation import tf32_set
+from numstab_core.backends.torch.lazy_tensors import Placement
 from numstab_core.backends.torch.own_types import typed_copy
 from numstab_core.backends.torch.workload import private_model
 from numstab_core.engine.precision import expand_recipe
@@ -182,7 +183,13 @@ def test_with_tf32_set_cudnn_s_flags_still_work_and_all_is_put_back(allowed):
     assert state() == before
 
 
-@pytest.mark.parametrize("copy", [typed_copy, lambda model, device: private_model(model, torch.float32, device, False)])
+@pytest.mark.parametrize(
+    "copy",
+    [
+        lambda model, device: typed_copy(model, Placement(device)),
+        lambda model, device: private_model(model, torch.float32, device),
+    ],
+)
 def test_a_copy_for_a_device_takes_plain_tensors_along_and_can_differentiate_its_rnn(copy):
     model = nn.Sequential(nn.LSTM(4, 4, 2, dropout=0.5)).eval()
     model.table = torch.ones(3, dtype=torch.float64)

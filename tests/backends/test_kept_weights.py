@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import numstab_core as ns
-from numstab_core.backends.torch import kept_weights, torch_model
+from numstab_core.backends.torch import kept_weights, memory
 
 DTYPES = [torch.float16, torch.float64, torch.bfloat16]
 
@@ -17,12 +17,12 @@ def test_keeping_them_saves_conversions_and_changes_nothing(format, monkeypatch)
     conversions = []
     converted = kept_weights.KeptWeights.converted
 
-    def counting(kept, source, how, convert):
-        return converted(kept, source, how, lambda: conversions.append(how) or convert())
+    def counting(kept, source, how, size, convert):
+        return converted(kept, source, how, size, lambda: conversions.append(how) or convert())
 
     monkeypatch.setattr(kept_weights.KeptWeights, "converted", counting)
     with_kept, few = ns.trace(model, batches, format), len(conversions)
-    monkeypatch.setattr(torch_model, "COPIED_BYTES", 0)
+    monkeypatch.setattr(memory, "KeptWeights", lambda room: kept_weights.KeptWeights(0))
     without = ns.trace(model, batches, format)
     assert len(conversions) - few >= few + 2 * (len(batches) - 1)
     assert (with_kept.details, with_kept.findings) == (without.details, without.findings)
@@ -30,6 +30,10 @@ def test_keeping_them_saves_conversions_and_changes_nothing(format, monkeypatch)
 
 def test_it_keeps_no_more_than_it_has_room_for_and_tells_conversions_apart():
     kept, weight = kept_weights.KeptWeights(room=24), torch.arange(4.0)
-    results = [kept.converted(weight, dtype, lambda dtype=dtype: weight.to(dtype)) for dtype in DTYPES * 2]
+    results = [
+        kept.converted(weight, dtype, 4 * dtype.itemsize, lambda dtype=dtype: weight.to(dtype)) for dtype in DTYPES * 2
+    ]
     assert [result.dtype for result in results] == DTYPES * 2
     assert [first is second for first, second in zip(results[:3], results[3:], strict=True)] == [True, False, True]
+    kept.make_room(16)
+    assert kept.converted(weight, DTYPES[0], 8, weight.half) is not results[0]

@@ -40,7 +40,7 @@ def test_empty_wrapper():
         def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
             return torch.tensor(7 if func is private.COPY_OP else 0)
 
-    wrapper = private.empty_wrapper(Sevens, torch.ones(2, 3).T, torch.float16)
+    wrapper = private.empty_wrapper(Sevens, torch.ones(2, 3).T, torch.float16, torch.device("cpu"))
     assert (wrapper.shape, wrapper.stride(), wrapper.dtype) == ((3, 2), (1, 3), torch.float16)
     assert wrapper.float() == 7
 
@@ -242,6 +242,11 @@ def test_is_flattened_by_fsdp():
 def test_onednn_linear():
     inputs, weight = torch.randn(64, 50).T, torch.randn(64, 70).T
     torch.testing.assert_close(private.onednn_linear(inputs, weight), inputs @ weight.T)
+
+
+def test_packed_for_onednn():
+    inputs, weight = torch.randn(5, 70), torch.randn(33, 70)
+    torch.testing.assert_close(private.onednn_linear(inputs, private.packed_for_onednn(weight)), inputs @ weight.T)
 
 
 def test_result_types():

@@ -5,9 +5,9 @@ from pathlib import Path
 from numstab_core.analyses.convert.conversion import Conversion
 from numstab_core.analyses.convert.verdict_notes import verdict_notes
 from numstab_core.analyses.plan.saved_plan import Fix, folds_into_a_folder
+from numstab_core.backends.torch.devices import CPU
 from numstab_core.backends.torch.diffusion.diffusers_model import DiffusersModel
 from numstab_core.backends.torch.isolation import isolated
-from numstab_core.backends.torch.memory import CPU
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, stage_progress
 from numstab_core.engine.judge import judge

@@ -9,8 +9,8 @@ from numstab_core.analyses.convert.cast_survey import survey_casts
 from numstab_core.analyses.convert.conversion import Conversion
 from numstab_core.analyses.quantize.agreement import check_agrees, doubts_about_generating, further_doubts
 from numstab_core.analyses.quantize.quantisation import how_it_ran
+from numstab_core.backends.torch.devices import CPU
 from numstab_core.backends.torch.isolation import isolated
-from numstab_core.backends.torch.memory import CPU
 from numstab_core.backends.torch.precision.operand_rounding import rounded_with_grid, store_rounded
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import first_of

@@ -12,8 +12,8 @@ from numstab_core.analyses.convert.cast_choice import choose_casts, only_checkpo
 from numstab_core.analyses.convert.cast_survey import CastSurvey, survey_casts
 from numstab_core.analyses.convert.conversion import Conversion
 from numstab_core.analyses.convert.folder_formats import FolderFormats
+from numstab_core.backends.torch.devices import CPU
 from numstab_core.backends.torch.isolation import isolated
-from numstab_core.backends.torch.memory import CPU
 from numstab_core.backends.torch.precision.hugging_face import transformers_silenced
 from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.base.errors import NumstabError, one_line

@@ -13,8 +13,9 @@ from numstab_core.analyses.diff.modules.module_comparison import compare_modules
 from numstab_core.analyses.diff.modules.rescaled_weights import rescaled_weights
 from numstab_core.analyses.diff.sampler_gap import sampler_gap
 from numstab_core.analyses.diff.several_candidates import rank
+from numstab_core.backends.torch.devices import CPU, parse_device
 from numstab_core.backends.torch.isolation import isolated
-from numstab_core.backends.torch.memory import CPU, RunOptions
+from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.backends.torch.pairing.cached_decoding import run_cached
 from numstab_core.backends.torch.precision.hugging_face import is_pretrained, transformers_silenced
 from numstab_core.backends.torch.torch_model import TorchModel
@@ -54,6 +55,7 @@ def diff(
     data: DataPath | Sequence[DataPath] | None = None,
     input_size: int | None = None,
     output_kind: str | None = None,
+    device: str | None = None,
     scheduler: str | None = None,
     progress: Progress = silent,
     **thresholds: float,
@@ -64,7 +66,7 @@ def diff(
     in its own types, or in `format`. `map` replaces parts of either side's module names. Without a candidate, `itself`
     runs the reference with another "attention" kernel, "batched" with padding, or "cached". A candidate from files
     runs with its own tokenizer, chat template, processor and pooling.
-    Either side may be an .onnx file. `scheduler` and `thresholds` are as for `trace`.
+    Either side may be an .onnx file. `device`, `scheduler` and `thresholds` are as for `trace`.
 
     A GGUF file runs by its own settings: in torch, or with the `runtime` "llama.cpp" in the real thing. A list of
     candidates gives a Ranking, and the reference runs once for all of them.
@@ -80,9 +82,9 @@ def diff(
     sources = [ModelSource.of(each) for each in (candidate if is_ranking else [candidate]) if each is not None]
     for source in sources if scheduler else ():
         source.check_workers_can_open()
-    run_options = replace(DIFF_RUN_OPTIONS, scheduler=scheduler)
+    run_options = replace(DIFF_RUN_OPTIONS, scheduler=scheduler).for_device(device)
     model = open_model(ModelSource.of(reference), input_options, OutputOptions(output_kind), run_options, progress)
-    options = DiffOptions(candidate_format, renames, limits, runtime, itself)
+    options = DiffOptions(candidate_format, renames, limits, runtime, itself, device)
     if is_ranking:
         return diff_several(model, sources, options, progress)
     return diff_one(model, options, next(iter(sources), None), progress)
@@ -98,6 +100,7 @@ def diff_several(
     def diff_candidate(source: ModelSource, stage: Progress) -> Run:
         return _diff_pair(_open_pair(model, source, options, stage), source, options, stage)
 
+    model = model.prepared(DIFF_RUN_OPTIONS.for_device(options.device))
     return rank(model, candidates, diff_candidate, progress)
 
 
@@ -111,7 +114,8 @@ def diff_one(model: LoadedModel, options: DiffOptions, source: ModelSource | Non
 
 def _open_pair(model: LoadedModel, source: ModelSource | None, options: DiffOptions, progress: Progress) -> ModelPair:
     candidate = open_candidate(source, model, progress, options.runtime) if source else None
-    return pair_up(model, candidate, options.itself, options.format)
+    pair = pair_up(model, candidate, options.itself, options.format)
+    return pair.prepared(DIFF_RUN_OPTIONS.for_device(options.device)) if options.device else pair
 
 
 def _sides_on_a_worker(source: ModelSource | None, options: DiffOptions, model: LoadedModel) -> Sides:
@@ -121,14 +125,14 @@ def _sides_on_a_worker(source: ModelSource | None, options: DiffOptions, model: 
 
 def _diff_pair(pair: ModelPair, source: ModelSource | None, options: DiffOptions, progress: Progress) -> Run:
     """Judge the candidate against the reference, and then look for the modules or nodes in which the two part."""
-    model = pair.model
+    model, device = pair.model, parse_device(options.device)
 
     def report(evaluations: list[Evaluation]) -> None:
         done, total = len(evaluations[0].results), len(model.batches)
         progress(0.4 * done / total, f"Running both on input {done:,} of {total:,}")
 
-    with isolated(CPU), _without_library_warnings(pair):
-        with workers_for(model, partial(_sides_on_a_worker, source, options)) as workers:
+    with isolated(device), _without_library_warnings(pair):
+        with workers_for(model, partial(_sides_on_a_worker, source, options), device) as workers:
             (evaluation,) = evaluate(
                 pair.reference,
                 [pair.running_candidate()],
@@ -142,6 +146,8 @@ def _diff_pair(pair: ModelPair, source: ModelSource | None, options: DiffOptions
         unread = (*model.unread, *pair.candidate.unread, *pair.own_files.comparison.unread)
         judgement = judge(evaluation, options.thresholds, unread=unread, progress=stage)
         judgement = judgement.without_trace()
+        if device != CPU:  # modules are compared in fp32 and fp64, many times over, on one batch
+            pair = pair.prepared(DIFF_RUN_OPTIONS)
         explanation = _explain(model, pair, judgement, options.renames, progress)
         if pair.mode is run_cached and pair.format in MODEL_FORMATS and judgement.output.outcome.scored:
             progress(0.9, f"Comparing decoding with one pass, both in {pair.format}")

@@ -25,6 +25,7 @@ class DiffOptions:
     thresholds: Thresholds
     runtime: str | None = None
     itself: str | None = None  # one of SELF_COMPARISONS, in place of a candidate
+    device: str | None = None
 
 
 def _canonical_name(format: str) -> str:

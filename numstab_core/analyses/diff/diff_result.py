@@ -56,8 +56,9 @@ def diff_result(model: LoadedModel, pair: ModelPair, judgement: Judgement, expla
         *_range_findings(judgement, pair, explanation),
         *_output_findings(judgement, pair, explanation, is_explained),
     )
+    device = model.executable.device_name
     evidence = (
-        f"{outcome.extent}, against the reference in fp32, on CPU.",
+        f"{outcome.extent}, against the reference in fp32, on {'CPU' if device == 'cpu' else device}.",
         inputs_text(judgement.evaluation),
         *explanation.evidence,
         *pair.own_files.notes,

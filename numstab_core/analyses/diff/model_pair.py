@@ -1,7 +1,7 @@
 """Sets up the two sides of a diff: the reference at full precision, and the candidate as it is to run."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 from torch import nn
 
@@ -10,13 +10,14 @@ from numstab_core.analyses.diff.diff_options import SELF_COMPARISONS
 from numstab_core.analyses.diff.own_files.own_files import OwnFiles, own_files_of
 from numstab_core.analyses.diff.ruined_rows import ruined_rows
 from numstab_core.backends.backend import BackendModel
-from numstab_core.backends.torch.memory import CPU
+from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.backends.torch.own_types import typed_copy
 from numstab_core.backends.torch.pairing.cached_decoding import run_cached
 from numstab_core.backends.torch.pairing.execution_modes import ExecutionMode, run_batched, run_plainly
 from numstab_core.backends.torch.precision.hugging_face import is_pretrained
 from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.base.errors import NumstabError
+from numstab_core.base.progress import silent
 from numstab_core.engine.executable import Executable
 from numstab_core.engine.precision import IN_FP32, Precision, expand_recipe
 from numstab_core.models.sources.candidate_models import CandidateModel
@@ -46,6 +47,12 @@ class ModelPair:
     def format(self) -> str:
         """What the verdict is filed under."""
         return self.candidate.quantised_in[0] if self.candidate.quantised_in else self.precision.format
+
+    def prepared(self, options: RunOptions) -> Self:
+        """Both models on the device that the options name."""
+        executable = self.candidate.executable.prepared(options, self.model.batches, silent)
+        candidate = replace(self.candidate, executable=executable)
+        return replace(self, model=self.model.prepared(options), candidate=candidate)
 
     def running_candidate(self) -> Executable:
         """The candidate as it is judged: in its formats, and with its own tokenizer, processor and pooling."""
@@ -120,7 +127,7 @@ def _holds_packed_weights(module: nn.Module) -> bool:
 def _with_attention_kernel(model: TorchModel, kernel: str) -> TorchModel:
     if not is_pretrained(model.module):
         raise NumstabError("Only a Hugging Face model has attention kernels to choose from.")
-    copy: Any = typed_copy(model.module, CPU)
+    copy: Any = typed_copy(model.module)
     try:
         copy.set_attn_implementation(kernel)
     except ValueError as error:

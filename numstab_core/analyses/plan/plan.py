@@ -14,7 +14,6 @@ from numstab_core.analyses.plan.module_search import ModuleSearch
 from numstab_core.analyses.plan.saved_plan import HEADROOM_BITS, Fix, Plan
 from numstab_core.analyses.plan.verified_fixes import VerifiedFix, Verifier, ranked
 from numstab_core.backends.backend import BackendModel
-from numstab_core.backends.torch.devices import names_a_cpu, parse_device
 from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.backends.torch.torch_model import TorchModel
@@ -84,7 +83,7 @@ def plan(
 
 def plan_run_options(device: str | None) -> RunOptions:
     """What a usual plan asks of a model: it finds four fixes, and traces each once more to judge it."""
-    return RunOptions(parse_device(device), candidates=4, traces=6, cpu_only=names_a_cpu(device))
+    return RunOptions(candidates=4, traces=6).for_device(device)
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ from dataclasses import replace
 from numstab_core.analyses.quantize.parameter_matching import parameter_names
 from numstab_core.analyses.trace.calibration import SchemeOptions, calibrate_schemes, candidate_of
 from numstab_core.analyses.trace.candidates import trace_each
+from numstab_core.backends.torch.devices import CPU
 from numstab_core.backends.torch.isolation import isolated
-from numstab_core.backends.torch.memory import CPU, RunOptions
+from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.base.progress import Progress, stage_progress
 from numstab_core.engine.evaluate import evaluate
 from numstab_core.engine.judge import judge

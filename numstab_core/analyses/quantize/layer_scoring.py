@@ -120,7 +120,8 @@ def _matrices(
     layer: Layer, weight: Tensor, samples: LayerSamples, about: int | None = None
 ) -> Iterator[tuple[int, Tensor, LayerSample | VocabularySample | None]]:
     for index in range(layer.matrices[0]):
-        yield index, matrix_of(weight, layer.form, index).float().contiguous(), samples.of(layer.weight, index, about)
+        matrix = matrix_of(weight, layer.form, index).cpu().float().contiguous()
+        yield index, matrix, samples.of(layer.weight, index, about)
 
 
 def _grid(matrix: Tensor, operand: Operand, energies: Tensor | None) -> AnyGrid:

@@ -27,8 +27,8 @@ def own_text(model: TorchModel, like: Batch) -> list[Batch]:
 
     def sample(module: Any, batch: Batch) -> Tokens:
         config = module.config.get_text_config()
-        prompts = torch.randint(*_COMMON, (_TEXTS, 1)) % config.vocab_size
         first_token = batch.kwargs["input_ids"][0, 0]
+        prompts = torch.randint(*_COMMON, (_TEXTS, 1)).to(first_token.device) % config.vocab_size
         if first_token == config.bos_token_id:
             prompts = torch.cat([first_token.expand(_TEXTS, 1), prompts], 1)
         new_tokens = min(_TOKENS, getattr(config, "max_position_embeddings", None) or _TOKENS) - prompts.shape[1]

@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from numstab_core.analyses.quantize.agreement import further_doubts
 from numstab_core.analyses.quantize.budget import Budget, parse_budget
 from numstab_core.analyses.quantize.measured_search import MeasuredMix, MeasuredSearch
@@ -19,7 +21,7 @@ from numstab_core.analyses.quantize.quantizer import Quantizer
 from numstab_core.analyses.quantize.scores import LayerScores
 from numstab_core.analyses.trace.calibration import patterns_in
 from numstab_core.backends.torch.isolation import isolated
-from numstab_core.backends.torch.memory import CPU, RunOptions
+from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, silent, stage_progress
 from numstab_core.base.saving import writing
@@ -47,11 +49,8 @@ from numstab_core.rules.outputs import main_figures, shortfalls, too_little_data
 QUANTIZE_RUN_OPTIONS = RunOptions(candidates=0)
 # The long built-in text repeats the others, so holding it out would prove nothing. Drawings would crowd out the text.
 QUANTIZE_INPUTS = InputOptions(apart=True, with_long_text=False, with_built_in_pictures=False, made_up_batches=32)
-_AIMS = (
-    0.98,
-    0.85,
-    0.6,
-)  # shares of an error's budget. The next is taken if the loaded folder misses what the mix met.
+# Shares of an error's budget. The next is taken if the written model misses what the mix met.
+_AIMS = (0.98, 0.85, 0.6)
 
 
 def quantize(
@@ -72,6 +71,7 @@ def quantize(
     data: DataPath | Sequence[DataPath] | None = None,
     input_size: int | None = None,
     output_kind: str | None = None,
+    device: str | None = None,
     scheduler: str | None = None,
     progress: Progress = silent,
     **thresholds: float,
@@ -80,7 +80,7 @@ def quantize(
 
     `model` is a Hugging Face id, folder or model. `inputs` are texts or batches, and `data` a file or a folder of them.
     The budget is `bits` for each quantised weight, a `size` such as "4GB", or `max_kl` or `min_sqnr_db` on held-out
-    inputs. One format needs none. `activations`, `keep` and the `thresholds` for the verdict are as for `trace`.
+    inputs. One format needs none. `activations`, `keep`, `device` and the `thresholds` are as for `trace`.
 
     A GGUF's `size` may be a name such as "Q4_K_M". For a kind of model that numstab cannot lay out itself, `template`
     is any GGUF of the same model. An .onnx file is made from another, and `max_time` limits its time, as a share of
@@ -96,10 +96,9 @@ def quantize(
     )
     budget = parse_budget(settings, max_time, bits=bits, size=size, max_kl=max_kl, min_sqnr_db=min_sqnr_db)
     limits = with_changes(Thresholds(), thresholds)
-    input_options = replace(QUANTIZE_INPUTS, text=inputs, data=data, input_size=input_size)
-    loaded, path = open_for_quantizing(
-        ModelSource.of(model), destination, input_options, OutputOptions(output_kind), progress, template, scheduler
-    )
+    batching = replace(QUANTIZE_INPUTS, text=inputs, data=data, input_size=input_size)
+    source, outputs = ModelSource.of(model), OutputOptions(output_kind)
+    loaded, path = open_for_quantizing(source, destination, batching, outputs, progress, template, device, scheduler)
     return quantize_loaded(loaded, settings, budget, limits, path, progress, template=template)
 
 
@@ -110,6 +109,7 @@ def open_for_quantizing(
     outputs: OutputOptions,
     progress: Progress,
     template: DataPath | None = None,
+    device: str | None = None,
     scheduler: str | None = None,
 ) -> tuple[LoadedModel, Path]:
     """Check that the model can be written at the destination, and only then load it."""
@@ -125,7 +125,8 @@ def open_for_quantizing(
         raise NumstabError("An ONNX model is written as an .onnx file, and no other model is. Export yours first.")
     if output.is_gguf(path):
         planning.check_before_loading(source, template, progress)
-    return open_model(source, inputs, outputs, replace(QUANTIZE_RUN_OPTIONS, scheduler=scheduler), progress), path
+    options = replace(QUANTIZE_RUN_OPTIONS, scheduler=scheduler).for_device(device)
+    return open_model(source, inputs, outputs, options, progress).prepared(options), path
 
 
 def score_layers(model: LoadedModel, settings: QuantizeSettings, scratch: Path, progress: Progress) -> LayerScores:
@@ -200,7 +201,7 @@ def _quantizer_for(
     if settings.file_kind is FileKind.GGUF:
         model = text_only(model, GGUF_HAS_NO_VISION)
     with (
-        isolated(CPU),
+        isolated(torch.device(model.executable.device_name)),
         output.scratch_folder_in(scratch_parent) as scratch,
         workers_for(model, partial(_sides_on_a_worker, scratch)) as workers,
     ):

@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 from numstab_core.analyses.quantize.parameter_matching import parameter_names, with_ties
+from numstab_core.backends.torch.devices import CPU
 from numstab_core.backends.torch.isolation import isolated
-from numstab_core.backends.torch.memory import CPU, RunOptions
+from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.backends.torch.workload import Batch, Workload, forward, fresh, private_model
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted
@@ -36,7 +37,7 @@ def estimate_harms(
 ) -> Sensitivity:
     """Estimate what rounding each stored tensor to each format, and nothing else, would do to the output."""
     with isolated(CPU):
-        module = private_model(model.module, torch.float32, CPU, defer=False).requires_grad_(True)
+        module = private_model(model.module, torch.float32, CPU).requires_grad_(True)
         sensitivities, extent = _sensitivities(model, module, stage_progress(progress, 0, 0.5))
         # A tensor that these inputs never reach, such as an idle expert, is not harmless but unknown.
         names = parameter_names(model.module, checkpoint)

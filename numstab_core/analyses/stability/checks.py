@@ -13,9 +13,10 @@ from numstab_core.analyses.stability.activation_sizes import ActivationSize
 from numstab_core.analyses.stability.layer_gradients import GradientNorm
 from numstab_core.analyses.stability.stability_case import StabilityCase
 from numstab_core.analyses.stability.stability_report import CheckResult, LayerFinding
+from numstab_core.backends.torch.devices import CPU
 from numstab_core.backends.torch.interception.full_precision import DrawsInFloat32, HeldWide
 from numstab_core.backends.torch.interception.intercept import Call, Interceptor
-from numstab_core.backends.torch.memory import CPU, RunOptions
+from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.backends.torch.workload import Workload, forward, fresh

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from numstab_core.analyses.stability.stability_case import StabilityCase
+from numstab_core.backends.torch.devices import CPU
 from numstab_core.backends.torch.interception.backward import leaf_behind
 from numstab_core.backends.torch.interception.intercept import Interceptor
-from numstab_core.backends.torch.memory import CPU
 from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.backends.torch.workload import Workload, forward, fresh
 from numstab_core.numerics.masks import is_additive_mask, names_a_mask

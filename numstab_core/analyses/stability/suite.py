@@ -17,8 +17,9 @@ from numstab_core.analyses.stability.layer_gradients import GradientNorm, forwar
 from numstab_core.analyses.stability.made_inputs import PATHOLOGICAL, made_inputs
 from numstab_core.analyses.stability.stability_case import StabilityCase
 from numstab_core.analyses.stability.stability_report import MODES, TESTS, CheckResult, StabilityReport
+from numstab_core.backends.torch.devices import CPU
 from numstab_core.backends.torch.isolation import isolated
-from numstab_core.backends.torch.memory import CPU, RunOptions, checked_forecast
+from numstab_core.backends.torch.memory import RunOptions, checked_forecast
 from numstab_core.backends.torch.workload import Workload, converter, copied, fresh
 from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.base.progress import Progress, silent

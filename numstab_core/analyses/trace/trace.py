@@ -5,7 +5,6 @@ from typing import Any
 
 from numstab_core.analyses.trace.calibration import SchemeOptions, candidate_of
 from numstab_core.analyses.trace.candidates import trace_each
-from numstab_core.backends.torch.devices import names_a_cpu, parse_device
 from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, silent
@@ -81,13 +80,8 @@ def trace(
     reference_format = _REFERENCES.get(str(reference).lower().removeprefix("torch."))
     if reference_format is None:
         raise NumstabError(f"reference must be fp32 or fp64, not {reference!r}.")
-    run_options = RunOptions(
-        parse_device(device),
-        reference_format,
-        whole_copies=2 if backward else 0,
-        cpu_only=names_a_cpu(device),
-        scheduler=scheduler,
-    )
+    run_options = RunOptions(reference=reference_format, whole_copies=2 if backward else 0, scheduler=scheduler)
+    run_options = run_options.for_device(device)
     input_options = InputOptions(inputs, target, image, with_loss=backward, data=data, input_size=input_size)
     loaded = open_model(ModelSource.of(model), input_options, OutputOptions(output_kind, metric), run_options, progress)
     (run,) = trace_each(loaded, [candidate], run_options, limits, progress).values()

@@ -7,6 +7,7 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted
 from numstab_core.numerics.formats import FORMATS, FP32, Format
 
+CPU = torch.device("cpu")
 _FORMAT_OF = {getattr(torch, format.dtype.name): format for format in FORMATS.values()}
 
 
@@ -14,19 +15,11 @@ def free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
 
 
-def names_a_cpu(name: str | None) -> bool:
-    """Whether the user has said that the model is to run on a CPU, so that a GPU's rounding does not count."""
-    return name is not None and parse_device(name).type == "cpu"
-
-
 def parse_device(name: str | None) -> torch.device:
-    """The device called cpu, cuda or cuda:N. Raises NumstabError for any other name, or if it is not there.
-
-    Without a name the verdict is for either device, and the work is done on the CPU.
-    """
+    """The device called cpu, cuda or cuda:N. Raises NumstabError for any other name, or if it is not there."""
     kind, _, index = str(name).lower().partition(":")
     if name is None or kind == "cpu":
-        return torch.device("cpu")
+        return CPU
     if kind != "cuda" or not (index or "0").isdecimal():
         raise NumstabError(f"{name!r} is not a device. Choose cpu, cuda or cuda:N.")
     if int(index or 0) >= torch.cuda.device_count():

@@ -29,6 +29,8 @@ def execute(workload: Workload, device: torch.device, interceptor: Interceptor) 
         return Execution(infer(workload, device, interceptor))
     except NumstabError:
         raise
+    except torch.OutOfMemoryError as error:  # which says nothing of the format
+        raise NumstabError(f"{device} ran out of memory. Give shorter inputs.") from error
     except Exception as error:
         return Execution([], raised_in(error, interceptor))
 

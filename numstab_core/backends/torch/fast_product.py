@@ -1,17 +1,29 @@
 """The product of two matrices in fp32, by the faster of torch's libraries."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
-from numstab_core.backends.torch.private import onednn_linear
+from numstab_core.backends.torch.private import onednn_linear, packed_for_onednn
 
 _FEWEST_ROWS, _LEAST_WORK = 48, 1 << 24  # below these, preparing its kernel costs more than it gains
+_HAS_ONEDNN = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 
 
 def fast_product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right`, without a gradient. torch would use MKL, which on AMD's processors has half of oneDNN's speed."""
-    is_plain = left.is_cpu and left.dtype == right.dtype == torch.float32
     is_large = len(left) >= _FEWEST_ROWS and len(left) * right.numel() >= _LEAST_WORK
-    if not (is_plain and is_large and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()):
-        return left @ right
-    return onednn_linear(left, right.T)
+    return onednn_linear(left, right.T) if is_large and _suits_onednn(left) and _suits_onednn(right) else left @ right
+
+
+def times(right: Tensor) -> Callable[[Tensor], Tensor]:
+    """A function that gives `left @ right`, for a matrix that meets a few rows at a time, many times over."""
+    if _suits_onednn(right):
+        return partial(onednn_linear, weight=packed_for_onednn(right.T))
+    return lambda left: left @ right
+
+
+def _suits_onednn(matrix: Tensor) -> bool:
+    return _HAS_ONEDNN and matrix.is_cpu and matrix.dtype == torch.float32

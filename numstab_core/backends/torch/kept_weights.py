@@ -1,42 +1,34 @@
-"""Keeps a small model's converted weights between batches. On a short prompt, converting is most of a run."""
+"""Keeps converted weights from one use to the next. On a short prompt, converting them is most of a run."""
 
 from collections.abc import Callable, Hashable
-from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor
 
-Result = TypeVar("Result")
-
-_IN_USE: ContextVar["KeptWeights | None"] = ContextVar("kept_weights", default=None)
+Converted = TypeVar("Converted")
 
 
 class KeptWeights:
     """What was made of stored weights, up to `room` bytes. Runs that convert a weight alike share the result."""
 
     def __init__(self, room: int) -> None:
-        self._room = room
-        self._kept: dict[Hashable, tuple[Tensor, Tensor]] = {}  # each with its source, whose address is in the key
+        self.room = room
+        self._used = 0
+        self._kept: dict[Hashable, tuple[Tensor, Any]] = {}  # each with its source, whose address is in the key
 
-    def used_by(self, work: Callable[[], Result]) -> Result:
-        token = _IN_USE.set(self)
-        try:
-            return work()
-        finally:
-            _IN_USE.reset(token)
-
-    def converted(self, source: Tensor, how: Hashable, convert: Callable[[], Tensor]) -> Tensor:
+    def converted(self, source: Tensor, how: Hashable, size: int, convert: Callable[[], Converted]) -> Converted:
+        """The result of `convert`, which takes `size` bytes. It may be an earlier one, and must not be written to."""
         key = (source.data_ptr(), source.dtype, source.shape, source.stride(), how)
         if key in self._kept:
-            return self._kept[key][1]
+            earlier: Converted = self._kept[key][1]
+            return earlier
         result = convert()
-        if result.nbytes <= self._room:
-            self._room -= result.nbytes
+        if self._used + size <= self.room:
+            self._used += size
             self._kept[key] = source, result
         return result
 
-
-def converted_once(source: Tensor, how: Hashable, convert: Callable[[], Tensor]) -> Tensor:
-    """The result of `convert`, which may be one from an earlier batch, and so must not be written to."""
-    kept = _IN_USE.get()
-    return kept.converted(source, how, convert) if kept else convert()
+    def make_room(self, size: int) -> None:
+        """Let go of what earlier runs have left, if `size` more bytes would not fit beside it."""
+        if self._used + size > self.room:
+            self._used, self._kept = 0, {}

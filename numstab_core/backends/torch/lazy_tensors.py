@@ -1,20 +1,23 @@
-"""Weights that stay where and as they are stored, and are converted a piece at a time while an op uses them."""
+"""Weights that stay where and as they are stored, and are converted and moved to the device only as ops use them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from numstab_core.backends.torch.fast_product import fast_product
-from numstab_core.backends.torch.kept_weights import converted_once
+from numstab_core.backends.torch.devices import CPU
+from numstab_core.backends.torch.fast_product import fast_product, times
+from numstab_core.backends.torch.kept_weights import KeptWeights
 from numstab_core.backends.torch.private import COPY_OP, empty_wrapper, tree_map, written_arguments
 from numstab_core.base.errors import NumstabError
 
 FEWEST_LAZY_ELEMENTS = 1 << 16  # elements; a smaller weight is cheaper to copy once
 _PIECE = 1 << 19  # elements; in fp32 they stay in the cache, and the allocator reuses their memory
 _FEWEST_ROWS = 256  # in a piece; fewer would starve the matmul
+_MOST_ROWS_OF_A_SHORT_INPUT = 256  # with more, converting a weight anew is little beside the product
 
 ATEN = torch.ops.aten
 _VIEWS = {
@@ -24,22 +27,35 @@ _VIEWS = {
 }  # fmt: skip
 
 PendingConversion = torch.dtype | Callable[[Tensor], Tensor]  # a cast, or a product with a positive number
+Converted = TypeVar("Converted")
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a model's lazy weights are used, and what is kept of them there between uses, if anything."""
+
+    device: torch.device = CPU
+    kept: KeptWeights | None = None
+
+
+ON_THE_CPU = Placement()
 
 
 class LazyTensor(Tensor):
     """A weight that holds no values: they are those of `source`, after `steps`. To a model it is an ordinary one.
 
-    `source` may be mapped from a file or belong to the caller, and is never written to. Casts and views give another
-    LazyTensor, so `model.to(dtype)` and a fix's code cost no memory, and autograd saves no widened copy.
+    `source` may be mapped from a file or belong to the caller, and is never written to. Casts, moves and views give
+    another LazyTensor, so `model.to(dtype)` and a fix's code cost no memory, and autograd saves no widened copy.
     """
 
     source: Tensor
     steps: list[PendingConversion]  # views share the list
+    placement: Placement
 
     @staticmethod
-    def __new__(cls, source: Tensor, steps: list[PendingConversion]) -> "LazyTensor":
-        tensor = empty_wrapper(cls, source, _dtype_after(source, steps))
-        tensor.source, tensor.steps = source, steps
+    def __new__(cls, source: Tensor, steps: list[PendingConversion], placement: Placement) -> "LazyTensor":
+        tensor = empty_wrapper(cls, source, _dtype_after(source, steps), placement.device)
+        tensor.source, tensor.steps, tensor.placement = source, steps, placement
         return tensor
 
     @property
@@ -48,30 +64,36 @@ class LazyTensor(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        new = value if isinstance(value, LazyTensor) else LazyTensor(value.detach(), [])
+        new = value if isinstance(value, LazyTensor) else LazyTensor(value.detach(), [], Placement(value.device))
         Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
-        self.source, self.steps = new.source, new.steps
+        self.source, self.steps, self.placement = new.source, new.steps, new.placement
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyTensor({list(self.shape)}, {self.source.dtype}, {self.steps})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        copy = LazyTensor(self.source, list(self.steps))
+        copy = LazyTensor(self.source, list(self.steps), self.placement)
         return nn.Parameter(copy, self.requires_grad) if isinstance(self, nn.Parameter) else copy
 
     def converted(self, part: Tensor) -> Tensor:
-        """Applies the steps to some of the source's values."""
+        """Moves some of the source's values to the device, and applies the steps to them."""
+        part = part.to(self.placement.device)
         for step in self.steps:
             part = part.to(step) if isinstance(step, torch.dtype) else step(part)
         return part
 
-    def cast(self, dtype: torch.dtype) -> "LazyTensor":
+    def made_once(self, how: Hashable, make: Callable[[], Converted]) -> Converted:
+        """The result of `make`, which is this weight in another form. It may be kept, so it must not be written to."""
+        kept = self.placement.kept
+        return kept.converted(self.source, (*self.steps, how), self.nbytes, make) if kept else make()
+
+    def cast(self, dtype: torch.dtype, placement: Placement | None = None) -> "LazyTensor":
         steps = list(self.steps)
         if steps and isinstance(steps[-1], torch.dtype) and _holds(steps[-1], _dtype_after(self.source, steps[:-1])):
             steps.pop()  # widening changed no value
         if dtype != _dtype_after(self.source, steps):
             steps.append(dtype)
-        return LazyTensor(self.source, steps)
+        return LazyTensor(self.source, steps, placement or self.placement)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -83,20 +105,20 @@ class LazyTensor(Tensor):
         result = _without_a_copy(func, args, kwargs)
         if result is not None:
             return result
-        args, kwargs = tree_map(lambda value: in_memory(value, func.is_view), (args, kwargs))
+        args, kwargs = tree_map(partial(in_memory, copy=True) if func.is_view else _for_reading, (args, kwargs))
         return func(*args, **kwargs)
 
 
-def lazy_tensor(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """The weight in `dtype`. A small one, or one that is no plain array on the CPU, is copied."""
+def lazy_tensor(weight: Tensor, dtype: torch.dtype, placement: Placement = ON_THE_CPU) -> Tensor:
+    """The weight in `dtype` on the device. A small one, or one that is no plain array, is copied."""
     if not weight.is_floating_point():
-        return weight.clone()
+        return weight.to(placement.device, copy=True)
     if isinstance(weight, LazyTensor):
-        return weight.cast(dtype)
-    plain = type(weight) is Tensor and weight.is_cpu and weight.layout == torch.strided and _is_dense(weight)
-    if plain and weight.numel() >= FEWEST_LAZY_ELEMENTS:
-        return LazyTensor(weight, []).cast(dtype)
-    return weight.to("cpu", dtype, copy=True)
+        return weight.cast(dtype, placement)
+    is_plain = type(weight) is Tensor and weight.layout == torch.strided and _is_dense(weight)
+    if is_plain and weight.numel() >= FEWEST_LAZY_ELEMENTS:
+        return LazyTensor(weight, [], placement).cast(dtype)
+    return weight.to(placement.device, dtype, copy=True)
 
 
 def in_memory(value: Any, copy: bool = False) -> Any:
@@ -104,6 +126,11 @@ def in_memory(value: Any, copy: bool = False) -> Any:
     if not isinstance(value, LazyTensor):
         return value
     return value.converted(value.source.clone() if copy and not value.steps else value.source)
+
+
+def _for_reading(value: Any) -> Any:
+    is_converted = isinstance(value, LazyTensor) and (value.steps or value.device != value.source.device)
+    return value.made_once("whole", partial(in_memory, value)) if is_converted else in_memory(value)
 
 
 def extremes(tensor: Tensor) -> Tensor:
@@ -140,26 +167,29 @@ def _without_a_copy(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> A
     """Runs an op without converting a whole weight, and gives its result. None if the op cannot be run so."""
     if func in (ATEN.mm.default, ATEN.addmm.default) and not kwargs:
         bias = in_memory(args[0]) if len(args) == 3 else None
-        return _product_in_pieces(bias, in_memory(args[-2]), args[-1])
+        return _product(bias, in_memory(args[-2]), args[-1])
     if func in (ATEN.cat.default, ATEN.stack.default):  # as transformers joins a layer's experts
         parts = args[0]
         if not _convert_alike(parts):
             return None
-        return LazyTensor(func([part.source for part in parts], *args[1:], **kwargs), list(parts[0].steps))
+        joined = func([part.source for part in parts], *args[1:], **kwargs)
+        return LazyTensor(joined, list(parts[0].steps), parts[0].placement)
     weight = args[0]
     if not isinstance(weight, LazyTensor):
         return None
     if func in _VIEWS:
-        return tree_map(lambda view: LazyTensor(view, weight.steps), func(weight.source, *args[1:], **kwargs))
+        views = func(weight.source, *args[1:], **kwargs)
+        return tree_map(lambda view: LazyTensor(view, weight.steps, weight.placement), views)
     if func is ATEN.embedding.default:
-        return weight.converted(func(weight.source, *args[1:], **kwargs))
+        return weight.converted(func(weight.source, args[1].to(weight.source.device), *args[2:], **kwargs))
     if not _is_dense(weight.source):
         return None
-    if func is COPY_OP and kwargs.get("device", weight.device) == weight.device:
-        dtype = kwargs.get("dtype", weight.dtype)
-        return weight.cast(dtype) if dtype.is_floating_point and "memory_format" not in kwargs else None
+    if func is COPY_OP:
+        dtype, device = kwargs.get("dtype", weight.dtype), kwargs.get("device", weight.device)
+        placement = weight.placement if device == weight.device else Placement(device)
+        return weight.cast(dtype, placement) if dtype.is_floating_point and "memory_format" not in kwargs else None
     if func in (ATEN.mul.Tensor, ATEN.div.Tensor) and isinstance(args[1], int | float) and args[1] > 0:
-        return LazyTensor(weight.source, [*weight.steps, lambda part: func(part, args[1])])
+        return LazyTensor(weight.source, [*weight.steps, lambda part: func(part, args[1])], weight.placement)
     return None
 
 
@@ -171,13 +201,19 @@ def _convert_alike(tensors: Sequence[Any]) -> bool:
     return all(tensor.source.dtype == first.source.dtype and tensor.steps == first.steps for tensor in tensors)
 
 
-def _product_in_pieces(bias: Tensor | None, x: Tensor, matrix: Tensor) -> Tensor | None:
-    """`x @ matrix + bias`, with the matrix converted a piece at a time. None if that is needless or inexact."""
-    if not isinstance(matrix, LazyTensor) or not matrix.steps:
-        return None
+def _product(bias: Tensor | None, x: Tensor, matrix: Tensor) -> Tensor | None:
+    """`x @ matrix + bias` on a CPU. None if it is left to torch's own kernel, as it is in 16 bits and on a GPU."""
     has_one_type = x.dtype == matrix.dtype and (bias is None or bias.dtype == x.dtype)
-    if not has_one_type or x.itemsize < 4:  # the pieces of a sum must not be rounded one by one
+    if not (isinstance(matrix, LazyTensor) and matrix.is_cpu and has_one_type and x.itemsize >= 4):
         return None
+    if matrix.placement.kept and 0 < len(x) <= _MOST_ROWS_OF_A_SHORT_INPUT:
+        result = matrix.made_once("as a factor", lambda: times(in_memory(matrix)))(x)
+        return result if bias is None else result.add_(bias)
+    return _product_in_pieces(bias, x, matrix)
+
+
+def _product_in_pieces(bias: Tensor | None, x: Tensor, matrix: LazyTensor) -> Tensor:
+    """The matrix is converted a piece at a time."""
     result = x.new_empty(len(x), matrix.shape[1])
     if matrix.stride(0) == 1:  # its columns lie together
         for columns, piece in _pieces(matrix, matrix.source.T):
@@ -197,4 +233,4 @@ def _pieces(matrix: LazyTensor, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
     count = max(_PIECE // max(rows.shape[1], 1), _FEWEST_ROWS)
     for start in range(0, len(rows), count):
         part = rows[start : start + count]
-        yield slice(start, start + count), converted_once(part, tuple(matrix.steps), partial(matrix.converted, part))
+        yield slice(start, start + count), matrix.converted(part)

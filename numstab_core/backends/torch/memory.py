@@ -5,17 +5,18 @@ import ctypes
 import platform
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import accumulate
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from numstab_core.backends.torch.devices import free_bytes
+from numstab_core.backends.torch.devices import CPU, free_bytes, parse_device
 from numstab_core.backends.torch.interception.reference import KEPT_BYTES
-from numstab_core.backends.torch.lazy_tensors import FEWEST_LAZY_ELEMENTS
+from numstab_core.backends.torch.kept_weights import KeptWeights
+from numstab_core.backends.torch.lazy_tensors import FEWEST_LAZY_ELEMENTS, Placement
 from numstab_core.backends.torch.structure import repeated_blocks, stored_bytes
 from numstab_core.backends.torch.tree import tensors_in
 from numstab_core.backends.torch.workload import Batch
@@ -26,7 +27,6 @@ from numstab_core.engine.tracing.worst_batches import MOST_POSITIONS
 from numstab_core.numerics.formats import FP32, Format
 
 COPIED_BYTES = 2_000_000_000  # a model up to this size is copied where that is quicker
-CPU = torch.device("cpu")
 
 _VALUES_IN_A_PATCH = 3 * 16 * 16  # as in ViT
 _SAMPLES_IN_A_FRAME = 320  # as in wav2vec2
@@ -56,6 +56,11 @@ class RunOptions:
     whole_copies: int = 0  # of the model with all its activations, for gradients of its weights
     cpu_only: bool = False  # the verdict is for a CPU alone. If not, a run on a CPU stands for a GPU too.
     scheduler: str | None = None  # the address of a Dask cluster that is to run the batches
+
+    def for_device(self, name: str | None) -> Self:
+        """These options with a user's `device`. Without one, the work is done on the CPU, and stands for either."""
+        device = parse_device(name)
+        return replace(self, device=device, cpu_only=name is not None and device.type == "cpu")
 
 
 @dataclass(frozen=True)
@@ -103,9 +108,18 @@ def give_back_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def can_copy(model: nn.Module) -> bool:
+def can_copy(model: nn.Module, device: torch.device = CPU) -> bool:
     """Whether there is ample free memory for a copy of the model's weights."""
-    return 3 * stored_bytes(model) < free_bytes(CPU)
+    return 3 * stored_bytes(model) < free_bytes(device)
+
+
+def placement_for(model: nn.Module, options: RunOptions, reserved: int = 0) -> Placement:
+    """A GPU keeps as many converted weights as fit beside `reserved` bytes. A CPU keeps them only for a small model."""
+    free = free_bytes(options.device) - reserved
+    if options.device.type != "cpu":
+        return Placement(options.device, KeptWeights(room=3 * free // 4))
+    is_small = _parameter_count(model) * options.reference.bits // 8 <= COPIED_BYTES
+    return Placement(CPU, KeptWeights(room=min(COPIED_BYTES, free // 4)) if is_small else None)
 
 
 def checked_forecast(label: str, model: nn.Module, batches: Sequence[Batch], effort: RunOptions) -> ResourceForecast:
@@ -184,12 +198,12 @@ def _seconds(model: nn.Module, positions: list[int], traced: int, options: RunOp
 
 
 def weight_bytes(model: nn.Module, options: RunOptions) -> int:
-    """The memory for the weights. In a plain trace on a CPU, the large ones stay mapped from their files."""
+    """The memory for the weights. In a plain trace, the large ones stay in their files until an op needs them."""
     # A copied weight is held as the reference, in the 16-bit format, and in working space.
     bytes_per_copied = options.reference.bits // 8 + 2 + 1
     sizes = [parameter.numel() for parameter in model.parameters()]
-    if options.whole_copies or options.device.type != "cpu":
-        return sum(sizes) * bytes_per_copied * max(options.whole_copies, 1)
+    if options.whole_copies:
+        return sum(sizes) * bytes_per_copied * options.whole_copies
     # transformers joins a layer's experts as it loads them, in their stored type, and multiplies by all at once.
     expert_sizes = [
         parameter.numel()
@@ -198,6 +212,8 @@ def weight_bytes(model: nn.Module, options: RunOptions) -> int:
     ]
     largest_mapped = max((size for size in sizes if size >= FEWEST_LAZY_ELEMENTS), default=0)
     copied = sum(size for size in sizes if size < FEWEST_LAZY_ELEMENTS) + max(expert_sizes, default=0)
+    if options.device.type != "cpu":  # an op there gets the whole of its weight
+        return bytes_per_copied * (copied + largest_mapped)
     return bytes_per_copied * copied + 2 * (sum(expert_sizes) + largest_mapped)
 
 

@@ -1,16 +1,14 @@
 """Runs a module in the types that it came in, as for one that was cast or fixed before numstab got it."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor, nn
 
 from numstab_core.backends.torch.devices import format_of_dtype
 from numstab_core.backends.torch.failures import execute
-from numstab_core.backends.torch.lazy_tensors import FEWEST_LAZY_ELEMENTS, in_memory, lazy_tensor
+from numstab_core.backends.torch.lazy_tensors import FEWEST_LAZY_ELEMENTS, ON_THE_CPU, Placement, in_memory
 from numstab_core.backends.torch.memory import can_copy
 from numstab_core.backends.torch.precision.emulation import UnderPrecision
-from numstab_core.backends.torch.workload import Batch, Workload, converter, copied, fitted_to_device
+from numstab_core.backends.torch.workload import Batch, Workload, converter, copied, lazy_copy
 from numstab_core.engine.precision import IN_FP32, Precision, SiteFormats
 from numstab_core.numerics.formats import FP32
 from numstab_core.results.vocabulary import Recipe
@@ -41,14 +39,9 @@ def precision_as_typed(module: nn.Module) -> Precision:
     )
 
 
-def typed_copy(module: nn.Module, device: torch.device) -> nn.Module:
-    """A copy with each weight in its own type. On a CPU, its large weights take no memory."""
-
-    def share_weight(weight: Tensor) -> Tensor:
-        return lazy_tensor(weight, weight.dtype)
-
-    own = copied(module, copier(device), share_weight if device.type == "cpu" else None)
-    return fitted_to_device(own, device).requires_grad_(False)
+def typed_copy(module: nn.Module, placement: Placement = ON_THE_CPU) -> nn.Module:
+    """A copy with each weight in its own type, whose large weights take no memory."""
+    return lazy_copy(module, None, placement).requires_grad_(False)
 
 
 def with_lost_bits_redrawn(module: nn.Module) -> nn.Module:
@@ -76,14 +69,9 @@ def redrawn(values: Tensor, rounded_to: torch.dtype, generator: torch.Generator)
     return torch.where(stays, values, values + moves)
 
 
-def copier(device: torch.device, dtype: torch.dtype | None = None) -> Callable[[Tensor], Tensor]:
-    """A function that copies a tensor to the device, in its own type unless `dtype` is given."""
-    return lambda tensor: converter(dtype or tensor.dtype, device)(tensor)
-
-
 def runs_on(module: nn.Module, batch: Batch, device: torch.device) -> bool:
     """Whether the module, in its own types, takes the batch without a cast of its floating-point inputs."""
-    workload = Workload(typed_copy(module, device), (batch.mapped(copier(device)),))
+    workload = Workload(typed_copy(module, Placement(device)), (batch.mapped(converter(None, device)),))
     return not execute(workload, device, UnderPrecision(precision_as_typed(module), device)).raised
 
 

@@ -38,9 +38,9 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
-def empty_wrapper(kind: type[Wrapper], like: Tensor, dtype: torch.dtype) -> Wrapper:
+def empty_wrapper(kind: type[Wrapper], like: Tensor, dtype: torch.dtype, device: torch.device) -> Wrapper:
     """A tensor with no memory of its own, whose class answers each op in `__torch_dispatch__`."""
-    return Tensor._make_wrapper_subclass(kind, like.shape, like.stride(), dtype=dtype, device=like.device)
+    return Tensor._make_wrapper_subclass(kind, like.shape, like.stride(), dtype=dtype, device=device)
 
 
 def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
@@ -185,3 +185,9 @@ def onednn_linear(inputs: Tensor, weight: Tensor) -> Tensor:
     """`inputs @ weight.T` by oneDNN. Its public way in, `to_mkldnn`, copies both operands and the result."""
     result: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")
     return result
+
+
+def packed_for_onednn(weight: Tensor) -> Tensor:
+    """The weight in the layout into which `onednn_linear` would otherwise copy it at every call."""
+    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), None)
+    return packed

@@ -1,7 +1,6 @@
 """A torch module as the engine runs it: at full precision, and under a Precision."""
 
 import math
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 
 from numstab_core.backends.backend import AdaptInputs, BackendModel
 from numstab_core.backends.torch.calibration import calibration_of
-from numstab_core.backends.torch.devices import dtype_of, free_bytes
+from numstab_core.backends.torch.devices import dtype_of
 from numstab_core.backends.torch.failures import at_full_precision, execute, raised_in
 from numstab_core.backends.torch.interception.calibrating import Calibrator
 from numstab_core.backends.torch.interception.intercept import Interceptor
@@ -20,19 +19,15 @@ from numstab_core.backends.torch.interception.keeping import ValueKeeper
 from numstab_core.backends.torch.interception.reference import Keeping
 from numstab_core.backends.torch.interception.watching import PeakWatcher
 from numstab_core.backends.torch.interception.weight_usage import WeightUsage
-from numstab_core.backends.torch.kept_weights import KeptWeights
-from numstab_core.backends.torch.lazy_tensors import LazyTensor
+from numstab_core.backends.torch.lazy_tensors import LazyTensor, Placement
 from numstab_core.backends.torch.memory import (
-    COPIED_BYTES,
-    CPU,
     ResourceForecast,
     RunOptions,
     can_copy,
     checked_forecast,
-    positions_in,
+    placement_for,
 )
 from numstab_core.backends.torch.own_types import (
-    copier,
     input_dtype,
     precision_as_typed,
     runs_on,
@@ -54,6 +49,7 @@ from numstab_core.backends.torch.workload import (
     fresh,
     in_its_arithmetic,
     infer,
+    lazy_copy,
     private_model,
 )
 from numstab_core.base.errors import NumstabError
@@ -62,7 +58,6 @@ from numstab_core.engine.executable import Cost, Execution, Generate, Generated,
 from numstab_core.engine.precision import Precision
 from numstab_core.engine.quantised_layers import Calibration, Layer
 from numstab_core.engine.schemes import Scheme
-from numstab_core.engine.tracing.worst_batches import MOST_POSITIONS
 from numstab_core.numerics.formats import FP32, FP64, MODEL_FORMATS, TF32, Format
 from numstab_core.results.vocabulary import Recipe
 
@@ -72,7 +67,7 @@ Result = TypeVar("Result")
 class TorchModel(BackendModel):
     """A torch module at full precision. It works on copies, and leaves the caller's module and inputs alone.
 
-    On a CPU, a copy's large weights take no memory: they are read where they lie each time that they are used.
+    A copy's large weights take no memory: they are read where they lie, and go to the device as ops use them.
     """
 
     def __init__(
@@ -94,12 +89,11 @@ class TorchModel(BackendModel):
         self.reference_format = self.options.reference
         self.wide_dtype = dtype_of(self.reference_format)
         self._writes_weights = False
-        self._kept_weights: Callable[[], KeptWeights | None] = lambda: None  # a weak reference, as the runs own them
         self._takes_inputs_as_given: bool | None = None  # in its own types; found by trying
 
     def with_options(self, options: RunOptions) -> Self:
         model = type(self)(self.module, self.label, options, self.stored_in, self.adapt_inputs)
-        model._kept_outputs = self._kept_outputs
+        model.kept_outputs = self.kept_outputs
         return model
 
     def forecast(self, batches: Sequence[Batch], options: RunOptions) -> ResourceForecast:
@@ -109,7 +103,9 @@ class TorchModel(BackendModel):
     def prepared(self, options: RunOptions, batches: Sequence[Batch], progress: Progress) -> Self:
         forecast = self.forecast(batches, options)
         progress(0, f"Expect {forecast}: running {self.label} in {options.reference.name}")
-        return self.with_options(options)
+        model = self.with_options(options)
+        model.placement = placement_for(self.module, options, reserved=forecast.bytes)
+        return model
 
     def in_float64(self, batches: Sequence[Batch]) -> Self:
         if self.reference_format is FP64:
@@ -119,9 +115,13 @@ class TorchModel(BackendModel):
         return self.with_options(options)
 
     @cached_property
+    def placement(self) -> Placement:
+        return placement_for(self.module, self.options)
+
+    @cached_property
     def wide_module(self) -> nn.Module:
         """Our own copy of the module, at full precision. Each run takes a further copy of this."""
-        return private_model(self.module, self.wide_dtype, self.device, defer=self.device.type == "cpu")
+        return lazy_copy(self.module, self.wide_dtype, self.placement)
 
     @property
     def recipes(self) -> tuple[Recipe, ...]:
@@ -153,7 +153,7 @@ class TorchModel(BackendModel):
         has_other_types = any(tensor.is_floating_point() and tensor.dtype != dtype for tensor in tensors_in(batches))
         if has_other_types and self._takes_inputs_as_given is None:
             self._takes_inputs_as_given = runs_on(self.module, batches[0], self.device)
-        copy = copier(self.device, None if self._takes_inputs_as_given else dtype)
+        copy = converter(None if self._takes_inputs_as_given else dtype, self.device)
         return tuple(batch.mapped(copy) for batch in batches)
 
     def bytes_under(self, precision: Precision) -> int:
@@ -197,20 +197,16 @@ class TorchModel(BackendModel):
             running = module
             return Execution(outputs)
 
-        kept = self.kept_weights(batches)
+        self.make_room()
         for number, batch in enumerate(batches, 1):
             which = f"input {number:,} of these {len(batches):,}" if len(batches) > 1 else "these inputs"
-            run = partial(kept.used_by, partial(self.attempt, partial(run_one, batch), which))
+            run = partial(self.attempt, partial(run_one, batch), which)
             yield run() if watcher else self._once(batch, (self.adapt_inputs, self.device, self.wide_dtype), run)
 
-    def kept_weights(self, batches: Sequence[Batch]) -> KeptWeights:
-        """Where a run of these batches keeps converted weights. Runs that take turns share one place."""
-        has_short_batches = len(batches) > 1 and max(map(positions_in, batches)) <= MOST_POSITIONS
-        if not has_short_batches or stored_bytes(self.wide_module) > COPIED_BYTES:
-            return KeptWeights(room=0)
-        kept = self._kept_weights() or KeptWeights(room=min(COPIED_BYTES, free_bytes(CPU) // 4))
-        self._kept_weights = weakref.ref(kept)
-        return kept
+    def make_room(self) -> None:
+        """See that the weights of a run that starts now can be kept, though earlier runs have left theirs."""
+        if self.placement.kept:
+            self.placement.kept.make_room(stored_bytes(self.wide_module))
 
     def calibrate(self, batches: Sequence[Batch], schemes: Sequence[Scheme]) -> tuple[list[Layer], Calibration]:
         calibrator = Calibrator()
@@ -224,14 +220,10 @@ class TorchModel(BackendModel):
     def generate(self, batches: Sequence[Batch], generate: Generate) -> list[Generated] | Raised | None:
         if not hasattr(self.module, "generate"):
             return None
-        workload = self.workload_for_generating(batches)
+        self.make_room()
+        workload = fresh(self.workload(batches))
         with in_its_arithmetic(workload):
             return _generated(workload, generate, Interceptor())
-
-    def workload_for_generating(self, batches: Sequence[Batch]) -> Workload:
-        """A copy for `generate`, which uses each weight many times over, and so holds them in memory if it can."""
-        is_small = stored_bytes(self.wide_module) <= COPIED_BYTES and can_copy(self.wide_module)
-        return self.workload_in_memory(batches) if is_small else fresh(self.workload(batches))
 
     def workload(self, batches: Sequence[Batch]) -> Workload:
         """The full-precision module with copies of these batches. Make it `fresh` before running it."""
@@ -245,7 +237,7 @@ class TorchModel(BackendModel):
 
     def workload_in_memory(self, batches: Sequence[Batch]) -> Workload:
         """The same with plain weights of its own, for work that needs their gradients or uses them many times."""
-        module = private_model(self.wide_module, self.wide_dtype, self.device, defer=False)
+        module = private_model(self.wide_module, self.wide_dtype, self.device)
         return replace(self.workload(batches), model=module)
 
     def attempt(self, work: Callable[[], Result], inputs: str = "these inputs") -> Result:
@@ -259,7 +251,7 @@ class TorchModel(BackendModel):
             with at_full_precision(f"The model fails on {inputs}"):
                 return work()
         except NumstabError:
-            if not has_lazy_weights or not can_copy(self.wide_module):
+            if not has_lazy_weights or not can_copy(self.wide_module, self.device):
                 raise
         self.wide_module = self.workload_in_memory(()).model
         self._writes_weights = True
@@ -285,24 +277,25 @@ class TorchCandidate:
 
     def run(self, batches: Sequence[Batch]) -> Iterator[Execution]:
         module = self.build_module()
-        arithmetic, kept = self.model.arithmetic_of(self.precision), self.model.kept_weights(batches)
+        arithmetic = self.model.arithmetic_of(self.precision)
         for batch in batches:
             workload = Workload(module, self.batches_for([batch]), call=self.call)
-            yield kept.used_by(partial(run_watching_peaks, workload, arithmetic, self.model.device))
+            yield run_watching_peaks(workload, arithmetic, self.model.device)
 
     def generate(self, batches: Sequence[Batch], generate: Generate) -> list[Generated] | Raised | None:
         model = self.model
         if not hasattr(model.module, "generate"):
             return None
-        module = self.build_module(None if self.precision.keeps_own_types else model.workload_for_generating(()))
+        module = self.build_module()
         arithmetic = model.arithmetic_of(self.precision)
         return generate_under(Workload(module, self.batches_for(batches)), arithmetic, generate, model.device)
 
     def build_module(self, full_precision: Workload | None = None) -> nn.Module:
         """A new copy of the module with its weights in their formats, made from `full_precision` if that is given."""
         model = self.model
+        model.make_room()
         if self.precision.keeps_own_types:
-            return typed_copy(model.module, model.device)
+            return typed_copy(model.module, model.placement)
         return model_under_precision(full_precision or model.workload(()), self.precision, model.device)
 
     def batches_for(self, batches: Sequence[Batch]) -> tuple[Batch, ...]:

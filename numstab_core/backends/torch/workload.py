@@ -14,7 +14,14 @@ from numstab_core.backends.torch.interception.attention_dropout import UnfusedAt
 from numstab_core.backends.torch.interception.full_precision import DrawsInFloat32, HeldWide
 from numstab_core.backends.torch.interception.intercept import Interceptor
 from numstab_core.backends.torch.isolation import copy_of, reseed, seeded
-from numstab_core.backends.torch.lazy_tensors import FEWEST_LAZY_ELEMENTS, LazyTensor, in_memory, lazy_tensor
+from numstab_core.backends.torch.lazy_tensors import (
+    FEWEST_LAZY_ELEMENTS,
+    ON_THE_CPU,
+    LazyTensor,
+    Placement,
+    in_memory,
+    lazy_tensor,
+)
 from numstab_core.backends.torch.tree import tensors_in
 from numstab_core.base.errors import NumstabError, one_line
 
@@ -75,23 +82,29 @@ def copied(
     return copy_of(model, changed)
 
 
-def converter(dtype: torch.dtype, device: torch.device) -> Callable[[Tensor], Tensor]:
-    """Copies a tensor to the device; a floating-point one also to the dtype."""
+def converter(dtype: torch.dtype | None, device: torch.device) -> Callable[[Tensor], Tensor]:
+    """Copies a tensor to the device; a floating-point one also to the dtype, if one is given."""
 
     def convert(tensor: Tensor) -> Tensor:
         plain: Tensor = in_memory(tensor.detach())
-        return plain.to(device, dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
+        return plain.to(device, dtype if dtype and tensor.is_floating_point() else tensor.dtype, copy=True)
 
     return convert
 
 
-def private_model(model: nn.Module, dtype: torch.dtype, device: torch.device, defer: bool) -> nn.Module:
-    """A copy in `dtype`. With `defer`, which is for a CPU, its large weights take no memory."""
-    own = copied(model, converter(dtype, device), (lambda weight: lazy_tensor(weight, dtype)) if defer else None)
-    return fitted_to_device(own, device)
+def private_model(model: nn.Module, dtype: torch.dtype, device: torch.device) -> nn.Module:
+    """A copy in `dtype`, with weights of its own."""
+    return _fitted_to_device(copied(model, converter(dtype, device)), device)
 
 
-def fitted_to_device(own: nn.Module, device: torch.device) -> nn.Module:
+def lazy_copy(model: nn.Module, dtype: torch.dtype | None, placement: Placement = ON_THE_CPU) -> nn.Module:
+    """A copy in `dtype`, or with each tensor in its own type, whose large weights take no memory."""
+    device = placement.device
+    own = copied(model, converter(dtype, device), lambda weight: lazy_tensor(weight, dtype or weight.dtype, placement))
+    return _fitted_to_device(own, device)
+
+
+def _fitted_to_device(own: nn.Module, device: torch.device) -> nn.Module:
     """Changes a copy of a model, whose weights are on the device already, so that it runs and has gradients there."""
     for module in own.modules():
         # `Module.to` leaves plain attributes where they are, so their owner has put them on its own device.
@@ -123,14 +136,14 @@ def infer(workload: Workload, device: torch.device, interceptor: Interceptor | N
 
 
 def forward(workload: Workload, device: torch.device, interceptor: Interceptor | None = None) -> list[Any]:
-    """Run the batches, and return the output of each."""
+    """Run the batches, and return the output of each. Those are on the CPU, where they are scored."""
     outputs = []
     watching = interceptor.watching(workload.model) if interceptor else nullcontext()
     with drawing(workload, device), watching, in_its_arithmetic(workload):
         for batch in workload.batches:
             reseed(device)  # so that a batch is the same alone as among others
             outputs.append(workload.call(workload.model, batch))
-    return outputs
+    return outputs if device.type == "cpu" else list(Batch(tuple(outputs), {}).mapped(Tensor.cpu).args)
 
 
 @contextmanager

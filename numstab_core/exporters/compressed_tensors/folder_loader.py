@@ -13,7 +13,8 @@ from compressed_tensors.quantization import QuantizationStatus
 from compressed_tensors.utils import get_direct_state_dict, replace_direct_state_dict
 from torch import nn
 
-from numstab_core.backends.torch.memory import COPIED_BYTES, CPU
+from numstab_core.backends.torch.devices import CPU
+from numstab_core.backends.torch.memory import COPIED_BYTES
 from numstab_core.backends.torch.precision.applying import batches_under_precision
 from numstab_core.backends.torch.precision.hugging_face import transformers_silenced
 from numstab_core.backends.torch.structure import repeated_blocks
@@ -89,7 +90,7 @@ class LoadedFolder:
     @property
     def _arithmetic(self) -> Precision:
         """The precision without its layers' formats, which transformers applies."""
-        return replace(self.precision, layers={})
+        return self.traceable.arithmetic_of(replace(self.precision, layers={}))
 
     def _workload(self, batches: Sequence[Batch]) -> Workload:
         return Workload(self.module, batches_under_precision(batches, self.precision, CPU))

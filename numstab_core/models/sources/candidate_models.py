@@ -13,10 +13,10 @@ from torch import nn
 from numstab_core.backends.backend import BackendModel
 from numstab_core.backends.llama_cpp.library import required_library
 from numstab_core.backends.llama_cpp.llama_model import LlamaCppModel
+from numstab_core.backends.torch.devices import CPU
 from numstab_core.backends.torch.diffusion.diffusers_model import DiffusersModel
 from numstab_core.backends.torch.exported.reading import read_export
 from numstab_core.backends.torch.isolation import isolated
-from numstab_core.backends.torch.memory import CPU
 from numstab_core.backends.torch.precision.hugging_face import is_pretrained
 from numstab_core.backends.torch.structure import stored_bytes
 from numstab_core.backends.torch.torch_model import TorchModel

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from numstab_core.backends.backend import BackendModel
+from numstab_core.backends.torch.devices import CPU
 from numstab_core.backends.torch.isolation import ONE_AT_A_TIME, isolated
-from numstab_core.backends.torch.memory import CPU, RunOptions
+from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError
-from numstab_core.base.progress import silent
 from numstab_core.engine.evaluate import Align, ScoredBatch, scored_batches
 from numstab_core.engine.executable import Executable
 from numstab_core.engine.precision import Precision
@@ -111,14 +111,14 @@ def workers_in_fewer_bits(
 
 
 def _in_fewer_bits(options: RunOptions, model: LoadedModel) -> Sides:
-    reference = model.executable.prepared(options, model.batches, silent)
-    return Sides(replace(model, executable=reference), reference.under)
+    model = model.prepared(options)
+    return Sides(model, model.executable.under)
 
 
 def _sample(model: LoadedModel, batch: Batch) -> Tensor:
     """Some values from all over the model's outputs for a batch."""
     (execution,) = model.executable.run([batch])
-    outputs = (values.detach().flatten().double().cpu() for _, values in model.task.pick(execution.outputs, [batch]))
+    outputs = (values.detach().flatten().double() for _, values in model.task.pick(execution.outputs, [batch]))
     samples = [values[:: max(len(values) // _COMPARED_VALUES, 1)] for values in outputs]
     return torch.cat([torch.zeros(1), *samples]).nan_to_num(0, 0, 0)
 

@@ -9,11 +9,13 @@ import torch
 from torch import nn
 
 from numstab_core.backends.backend import BackendModel
+from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.backends.torch.private import uncompiled
 from numstab_core.backends.torch.structure import check_has_shapes
 from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError
+from numstab_core.base.progress import silent
 from numstab_core.models.inputs.processors import Processors
 from numstab_core.models.inputs.prompt import InputOptions, PreparedInputs
 from numstab_core.models.inputs.text_inputs import TextStyle
@@ -71,6 +73,10 @@ class LoadedModel:
     def module(self) -> nn.Module:
         """The torch module. It may be the caller's own, so it must not be changed."""
         return self.torch_model.module
+
+    def prepared(self, options: RunOptions) -> Self:
+        """This model as it is to run. Raises NumstabError if that will not fit, or cannot be done."""
+        return replace(self, executable=self.executable.prepared(options, self.batches, silent))
 
     def label_of(self, batch_index: int) -> str:
         return self.batch_labels[batch_index] if self.batch_labels else f"batch {batch_index + 1:,}"

@@ -16,7 +16,8 @@ _MOST_SETS_OF_INPUTS = 8
 class KeptModel:
     """One model, with each set of inputs that it was opened with.
 
-    A graph is not kept: it is quick to open, and it notes which of its branches have run.
+    A graph is not kept: it is quick to open, and it notes which of its branches have run. Nor is a model with an
+    adapter, whose base may change unseen.
     """
 
     _files: Hashable = None
@@ -28,15 +29,16 @@ class KeptModel:
         """The model for these versions of its `files` and these `inputs`. Raises NumstabError if the work won't fit."""
         if files != self._files or len(self._by_inputs) == _MOST_SETS_OF_INPUTS:
             self._files, self._by_inputs = files, {}
-        if inputs in self._by_inputs:
-            model = self._by_inputs[inputs]
-            model.torch_model.forecast(model.batches, run_options)
-            return model
-        model = open_anew()
-        if isinstance(model.executable, TorchModel):
-            model = self._by_inputs[inputs] = self._sharing_outputs(model)
-            model.executable.keep_outputs()
-        return model
+        if inputs not in self._by_inputs:
+            model = open_anew()
+            if not isinstance(model.executable, TorchModel) or hasattr(model.module, "peft_config"):
+                return model
+            self._by_inputs[inputs] = self._sharing_outputs(model)
+            self._by_inputs[inputs].executable.keep_outputs()
+        model = self._by_inputs[inputs]
+        model.torch_model.forecast(model.batches, run_options)
+        for_this_job = model.torch_model.with_options(RunOptions())  # so that its converted weights end with the job
+        return replace(model, executable=for_this_job)
 
     def _sharing_outputs(self, model: LoadedModel) -> LoadedModel:
         """A transformers model is the same whatever its inputs, so any batch that has run before need not again."""

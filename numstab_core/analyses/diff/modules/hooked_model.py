@@ -8,16 +8,23 @@ from typing import Any
 import torch
 from torch import nn
 
+from numstab_core.backends.torch.devices import CPU
 from numstab_core.backends.torch.interception.block_calls import around_blocks
 from numstab_core.backends.torch.interception.intercept import Interceptor
 from numstab_core.backends.torch.isolation import reseed
-from numstab_core.backends.torch.memory import CPU
 from numstab_core.backends.torch.pairing.activation_cache import ModuleHooks
 from numstab_core.backends.torch.pairing.activation_patching import ActivationPatcher, EarlyStopError
 from numstab_core.backends.torch.pairing.execution_modes import ExecutionMode, run_plainly
 from numstab_core.backends.torch.precision.emulation import UnderPrecision
 from numstab_core.backends.torch.torch_model import TorchCandidate
-from numstab_core.backends.torch.workload import Batch, Workload, converter, drawing, in_its_arithmetic, private_model
+from numstab_core.backends.torch.workload import (
+    Batch,
+    Workload,
+    converter,
+    drawing,
+    in_its_arithmetic,
+    lazy_copy,
+)
 from numstab_core.engine.precision import IN_FP32, Precision
 
 
@@ -39,13 +46,13 @@ class HookedModel:
             module=candidate.build_module().requires_grad_(False),
             batch=candidate.batches_for([batch])[0],
             original_batch=candidate.model.adapt_inputs(batch),
-            precision=candidate.precision,
+            precision=candidate.model.arithmetic_of(candidate.precision),
             mode=mode,
         )
 
     def widened(self, dtype: torch.dtype = torch.float32) -> "HookedModel":
         """A copy that computes in `dtype`, with the weights as this one has rounded them."""
-        module = private_model(self.module, dtype, CPU, defer=True)
+        module = lazy_copy(self.module, dtype)
         batch = self.original_batch.mapped(converter(dtype, CPU))
         return replace(self, module=module, batch=batch, precision=IN_FP32, autocast=None)
 

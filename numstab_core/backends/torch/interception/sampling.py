@@ -107,8 +107,8 @@ class LayerSamples:
             gradient = reference.gradient(key)
             if gradient is None:
                 gradient = torch.zeros(reference.ops[key].shape)
-            name, gradients = self._owners[use.name], by_token(gradient, use.output_axis)
-            values = reference.value_of(inputs)
+            name, gradients = self._owners[use.name], by_token(gradient.cpu(), use.output_axis)
+            values = reference.value_of(inputs).cpu()
             input_rows = by_token(values, use.inputs.axis) if use.inputs else values.flatten()
             if name in self._row_energies:
                 directions = self._directions(self._row_energies[name], input_rows, gradients, share)
@@ -131,7 +131,7 @@ class LayerSamples:
         with self._files[name].open("ab") as file:
             batch = len(self.shares) - 1
             self._rows[name].append(_Rows(batch, matrices, inputs.shape[1], width=rows.shape[1], start=file.tell()))
-            file.write(rows.cpu().view(torch.int16).numpy().data)
+            file.write(rows.view(torch.int16).numpy().data)
 
     def of(self, name: str, matrix: int, about: int | None = None) -> LayerSample | VocabularySample | None:
         """Reads the sample of one of a weight's matrices. None if no input has reached it.

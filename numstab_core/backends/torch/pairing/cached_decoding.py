@@ -71,8 +71,8 @@ class DecoderInputs:
     def decoded_positions(self, windows: list[int]) -> Tensor:
         """Which positions are fed one at a time: the last of each text, and those round the end of each window."""
         length = self.ids.shape[1]
-        is_decoded = torch.zeros(length, dtype=torch.bool)
-        for end in (self.is_real * torch.arange(1, length + 1)).amax(1).tolist():
+        is_decoded = self.ids.new_zeros(length, dtype=torch.bool)
+        for end in (self.is_real.cpu() * torch.arange(1, length + 1)).amax(1).tolist():
             is_decoded[end - min(_DECODED_TOKENS, end // 2) : end] = True
         for window in windows:
             start = max(window - _BEFORE_THE_WINDOW_ENDS, 1)

@@ -102,7 +102,7 @@ def run_batched(model: Any, batch: Batch, line_up: Callable[[AlignTensors], None
     layout = _padded_batch(model, batch)
     inputs = dict(batch.kwargs)
     if layout.padding and "attention_mask" not in inputs:
-        inputs["attention_mask"] = torch.ones(layout.rows, layout.length, dtype=torch.long)
+        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
     args = [layout.enlarged("", value) for value in batch.args]
     kwargs = {name: layout.enlarged(name, value) for name, value in inputs.items()}
     if layout.on_the_left and "position_ids" in inspect.signature(model.forward).parameters:

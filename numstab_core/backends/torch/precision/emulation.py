@@ -52,6 +52,8 @@ class UnderPrecision(Interceptor):
     whose `sums` are None leaves all rounding to the CPU's kernels, and any other stands for either device.
     """
 
+    splits_products = True
+
     def __init__(self, precision: Precision, device: torch.device) -> None:
         super().__init__()
         self.precision = precision
@@ -135,7 +137,7 @@ class UnderPrecision(Interceptor):
 
     def _run_in_fp32(self, call: Call) -> Any:
         """Runs the call on widened operands, and rounds its result once, or its partial sums where they matter."""
-        split = split_product(call) if self._emulates_cuda else None
+        split = split_product(call) if self._emulates_cuda and self.splits_products else None
         if split and split.overflows_or_cancels():
             self.last_kernel = Kernel.CUDA_PARTIAL_SUMS
             return split.rounded_in_turn()
@@ -151,10 +153,12 @@ class UnderPrecision(Interceptor):
 
 
 class DecodingUnderPrecision(UnderPrecision):
-    """Runs a model that generates one token at a time, without widening its weights for each token.
+    """Runs a model that generates one token at a time, without widening its weights anew for each token.
 
-    A CPU's kernel for a single row sums in fp32 too. So the values are the same, but no partial sums are rounded.
+    A CPU's kernel for a single row sums in fp32 too, so the values are the same. No partial sums are rounded.
     """
+
+    splits_products = False
 
     def needs_widening(self, call: Call) -> bool:
         if call.op not in ("linear", "addmm") or any(isinstance(operand, LazyTensor) for operand in call.operands):

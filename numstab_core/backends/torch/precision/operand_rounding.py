@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from numstab_core.backends.torch.interception.intercept import Call
 from numstab_core.backends.torch.interception.products import CacheUses, Factor, WeightUse, WeightUses
-from numstab_core.backends.torch.kept_weights import converted_once
 from numstab_core.backends.torch.layer_discovery import by_token, rows_first
 from numstab_core.backends.torch.lazy_tensors import LazyTensor, in_memory, offset_of
 from numstab_core.engine.precision import LayerFormats, Operand, Precision, WeightLayout
@@ -78,8 +77,7 @@ class LayerRounder:
             weight, round_it = use.weight, partial(rounded_weight, use.weight, formats)
             if isinstance(weight, LazyTensor):
                 self._held = dict(list(self._held.items())[1 - _MOST_HELD :])
-                how = (*weight.steps, formats.weights, formats.form, formats.rounded_in)
-                round_it = partial(converted_once, weight.source, how, round_it)
+                round_it = partial(weight.made_once, (formats.weights, formats.form, formats.rounded_in), round_it)
             self._held[use.name] = round_it()
         view = call.operands[use.place]
         offset = offset_of(view) - offset_of(use.weight)

@@ -5,13 +5,14 @@ split stands for all. It is used only where a partial sum overflows or cancels, 
 """
 
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate
+from functools import cached_property, reduce
 
 import torch
 from torch import Tensor
 
+from numstab_core.backends.torch.fast_product import fast_product
 from numstab_core.backends.torch.interception.intercept import Call
+from numstab_core.numerics.kernels.partial_sums import has_harmful_partial_sum
 
 _PARTS = 4
 _SHORTEST_SPLIT = 512  # terms in a sum. With fewer, a part is too little work for a block of threads.
@@ -28,22 +29,15 @@ class SplitProduct:
     dtype: torch.dtype  # of the factors and the result
 
     @cached_property
-    def _running_totals(self) -> list[Tensor]:
-        return list(accumulate(self.parts))
-
-    @cached_property
     def exact(self) -> Tensor:
         """The result in fp32."""
-        return self._with_bias(self._running_totals[-1])
+        return self._with_bias(reduce(torch.add, self.parts))
 
     def overflows_or_cancels(self) -> bool:
         """Whether, in some column, a partial sum does not fit the type or is far larger than the results that do."""
-        largest = torch.finfo(self.dtype).max
-        results = _column_peaks(self.exact)
-        partial_sums = torch.stack([_column_peaks(sums) for sums in (*self.parts[1:], *self._running_totals)]).amax(0)
-        # In a few rows, some column's results are near zero by chance.
-        limits = _CANCELLING * results.clamp_min(results.nanmean())
-        return bool(((partial_sums > limits.clamp_max(largest)) & (results <= largest)).any())
+        columns = self.exact.shape[-1]
+        exact, *parts = (part.numpy(force=True).reshape(-1, columns) for part in (self.exact, *self.parts))
+        return has_harmful_partial_sum(tuple(parts), exact, torch.finfo(self.dtype).max, _CANCELLING)
 
     def rounded_in_turn(self) -> Tensor:
         """The result if each part, and the total after each, is rounded to the type."""
@@ -70,7 +64,9 @@ def split_product(call: Call) -> SplitProduct | None:
         shape = (*left.shape[:-1], right.shape[-1])
         left = left.reshape(-1, left.shape[-1])
     pairs = zip(left.float().chunk(_PARTS, -1), right.float().chunk(_PARTS, -2), strict=True)
-    parts = [columns @ rows for columns, rows in pairs]
+    needs_gradient = torch.is_grad_enabled() and (left.requires_grad or right.requires_grad)
+    multiply = fast_product if shape and type(right) is Tensor and not needs_gradient else torch.matmul
+    parts = [multiply(columns, rows) for columns, rows in pairs]
     return SplitProduct(
         parts=[part.view(shape) for part in parts] if shape else parts,
         bias=None if bias is None else bias.float(),
@@ -103,8 +99,3 @@ def _may_be_split(left: Tensor, right: Tensor) -> bool:
     if left.dtype == torch.float16:
         return bool(switches.allow_fp16_reduced_precision_reduction)
     return bool(switches.allow_bf16_reduced_precision_reduction)
-
-
-def _column_peaks(values: Tensor) -> Tensor:
-    rows = values.detach().reshape(-1, values.shape[-1])
-    return torch.maximum(rows.amax(0), -rows.amin(0))

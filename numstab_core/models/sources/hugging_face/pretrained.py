@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from numstab_core.backends.torch.memory import CPU, RunOptions, checked_forecast
+from numstab_core.backends.torch.devices import CPU
+from numstab_core.backends.torch.memory import RunOptions, checked_forecast
 from numstab_core.backends.torch.precision.hugging_face import transformers_silenced
 from numstab_core.backends.torch.workload import Workload, fresh, infer
 from numstab_core.base.errors import NumstabError, one_line
