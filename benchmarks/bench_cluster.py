@@ -14,7 +14,7 @@ from support.timing import best_of, print_table
 import numstab_core as ns
 
 MODEL = "distilbert/distilgpt2"
-PROMPTS, WORDS = 400, 30
+PROMPTS, WORDS = 320, 24
 GIGABYTES = 2
 
 
@@ -24,29 +24,29 @@ def cluster_of(workers):
     )
 
 
-def write_prompts(path):
+def write_prompts(path, count=PROMPTS):
     words = " ".join(pydoc_data.topics.topics.values()).split()
-    path.write_text("\n".join(" ".join(words[start : start + WORDS]) for start in range(0, PROMPTS * WORDS, WORDS)))
+    path.write_text("\n".join(" ".join(words[start : start + WORDS]) for start in range(0, count * WORDS, WORDS)))
     return path
+
+
+def one_and_two(name, repeats, work, one, two):
+    on_one, on_two = (partial(work, scheduler=cluster.scheduler_address) for cluster in (one, two))
+    times = best_of(repeats, one=on_one, two=on_two)
+    return name, f"{times['one']:.1f} s", f"{times['two']:.1f} s", f"{times['one'] / times['two']:.2f}"
 
 
 if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
-    rows = []
     with tempfile.TemporaryDirectory() as folder, cluster_of(1) as one, cluster_of(2) as two:
         checkpoint, prompts = dense(Path(folder, "model"), GIGABYTES), write_prompts(Path(folder, "prompts.txt"))
         tasks = {
             f"scan of {GIGABYTES} GB": (2, partial(ns.scan, checkpoint, "fp16,int8:channel")),
             f"trace of {PROMPTS:,} prompts": (1, partial(ns.trace, MODEL, data=prompts)),
         }
+        warm_up = write_prompts(Path(folder, "few.txt"), 32)
         for cluster in (one, two):  # so that the workers have imported everything
-            ns.trace(MODEL, scheduler=cluster.scheduler_address)
-        for name, (repeats, work) in tasks.items():
-            times = best_of(
-                repeats,
-                one=partial(work, scheduler=one.scheduler_address),
-                two=partial(work, scheduler=two.scheduler_address),
-            )
-            rows.append((name, f"{times['one']:.1f} s", f"{times['two']:.1f} s", f"{times['one'] / times['two']:.2f}"))
-    print_table("Two workers against one (target: 1.7 times as fast)", ("task", "one", "two", "ratio"), rows)
+            ns.trace(MODEL, data=warm_up, scheduler=cluster.scheduler_address)
+        rows = (one_and_two(name, *task, one, two) for name, task in tasks.items())
+        print_table("Two workers against one (target: 1.7 times as fast)", ("task", "one", "two", "ratio"), rows)

@@ -50,4 +50,4 @@ def measure(tensor: torch.Tensor, target: int) -> list[str]:
 if __name__ == "__main__":
     weights = torch.randn(25_000, 4_000, generator=torch.Generator().manual_seed(0)) * 0.02
     headers = "source", "torch", "NumPy", "scan", "plain read", "against the faster", "scan / read"
-    print_table("Scan speed", headers, [measure(weights, 15), measure(weights.bfloat16(), 30)])
+    print_table("Scan speed", headers, [measure(weights, 20), measure(weights.bfloat16(), 35)])

@@ -4,6 +4,7 @@ import os
 import platform
 import time
 from collections.abc import Callable, Iterable
+from itertools import chain
 
 
 def best_of(repeats: int, **work: Callable[[], object]) -> dict[str, float]:
@@ -20,5 +21,5 @@ def best_of(repeats: int, **work: Callable[[], object]) -> dict[str, float]:
 def print_table(title: str, headers: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
     headers = list(headers)
     print(f"\n{title} ({platform.machine()}, {os.cpu_count()} cores)\n")
-    for row in (headers, ["---"] * len(headers), *rows):
-        print("| " + " | ".join(map(str, row)) + " |")
+    for row in chain([headers, ["---"] * len(headers)], rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)

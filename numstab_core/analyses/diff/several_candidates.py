@@ -8,8 +8,8 @@ from pathlib import Path
 from msgspec.structs import replace as with_fields
 
 from numstab_core.backends.torch.isolation import isolated
-from numstab_core.backends.torch.memory import give_back_memory
 from numstab_core.backends.torch.torch_model import TorchModel
+from numstab_core.base.allocator import give_back_memory
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, stage_progress
 from numstab_core.engine.evaluate import measure

@@ -19,9 +19,9 @@ from numstab_core.analyses.quantize.quantizer import Job, Quantizer
 from numstab_core.analyses.quantize.scores import LayerGroup
 from numstab_core.backends.torch.calibration import fused_ranges
 from numstab_core.backends.torch.interception.sampling import LayerSamples, ProductKeeper, sampled_bytes
-from numstab_core.backends.torch.memory import give_back_memory
 from numstab_core.backends.torch.precision.hugging_face import is_pretrained
 from numstab_core.backends.torch.workload import Batch
+from numstab_core.base.allocator import give_back_memory
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
 from numstab_core.engine.executable import Outputs

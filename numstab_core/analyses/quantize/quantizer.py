@@ -12,8 +12,8 @@ from numstab_core.analyses.quantize.calibration_data import calibration_data
 from numstab_core.analyses.quantize.containers.container import Container
 from numstab_core.analyses.quantize.quantize_options import QuantizeSettings
 from numstab_core.analyses.quantize.scores import LayerGroup, LayerScores, harm_of
-from numstab_core.backends.torch.memory import give_back_memory
 from numstab_core.backends.torch.side_by_side import side_by_side
+from numstab_core.base.allocator import give_back_memory
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted
 from numstab_core.base.progress import Progress, stage_progress

@@ -1,8 +1,6 @@
 """Forecasts the memory and the time that running a model takes, from its shapes alone. See docs/models.md."""
 
 import bisect
-import ctypes
-import platform
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -97,15 +95,6 @@ def _positions_of(input_name: str, tensor: Tensor) -> int:
     if tensor.dim() >= 4:  # pictures
         return tensor.numel() // _VALUES_IN_A_PATCH
     return tensor.shape[:-1].numel() if tensor.is_floating_point() else tensor.numel()
-
-
-def give_back_memory() -> None:
-    """Return freed memory to the system.
-
-    glibc keeps what is freed between allocations that live on, which over a model's layers comes to gigabytes.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def can_copy(model: nn.Module, device: torch.device = CPU) -> bool:

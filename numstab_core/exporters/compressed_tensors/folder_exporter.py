@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from numstab_core.backends.torch.memory import give_back_memory
 from numstab_core.backends.torch.torch_model import TorchModel
+from numstab_core.base.allocator import give_back_memory
 from numstab_core.base.progress import Progress
 from numstab_core.engine.precision import Precision
 from numstab_core.engine.quantised_layers import Layer

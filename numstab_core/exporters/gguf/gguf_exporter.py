@@ -5,8 +5,8 @@ from pathlib import Path
 
 from numstab_core.backends.llama_cpp.library import HOW_TO_GET_IT, LLAMA_CPP, find_library
 from numstab_core.backends.llama_cpp.llama_model import LlamaCppModel
-from numstab_core.backends.torch.memory import give_back_memory
 from numstab_core.backends.torch.torch_model import TorchModel
+from numstab_core.base.allocator import give_back_memory
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
 from numstab_core.engine.executable import Executable

@@ -49,9 +49,8 @@ _MAGNITUDE = 0x7FFFFFFF
 _FRACTION = 0x007FFFFF
 _EXPONENT_FIELD = 0x7F800000  # also the bits of infinity
 _LEVELS_WORTH_COUNTING = 48  # with more distinct exponents than this, one scalar loop is faster
-_OVERFLOW, _UNDERFLOW, _MAX_ABS_ERROR, _MAX_REL_ERROR, _NOISE = range(
-    5
-)  # a row of `damage`, in the order of RoundingDamage
+# A row of `damage`, in the order of RoundingDamage.
+_OVERFLOW, _UNDERFLOW, _MAX_ABS_ERROR, _MAX_REL_ERROR, _NOISE = range(5)
 
 
 @kernel

@@ -9,6 +9,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
+from numstab_core.base.allocator import reuse_freed_memory
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.extras import import_extra
 from numstab_core.files.storage.mapped import UnreadableError
@@ -58,6 +59,7 @@ class Cluster:
         if lacking:
             self.close()
             raise NumstabError(f"numstab is not installed on the worker at {lacking[0]}. Install it on every worker.")
+        self.on_each_worker(reuse_freed_memory)
 
     def start(self, work: Callable[[], Any], values: int) -> Callable[[], Any]:
         """Submit the work, and return a function that waits for its result."""

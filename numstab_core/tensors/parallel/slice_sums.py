@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from numstab_core.numerics.kernels.machine import add, add_square, kernel
 from numstab_core.numerics.masks import MILDEST_FILL, could_be_fill, fill_of
 from numstab_core.rules.stored.stored_slices import AxisSums
 
@@ -35,14 +36,31 @@ def slice_sums(read: ReadBoth, matrix: tuple[int, int], start: int, stop: int) -
     for first, block_height, block_width in _rectangles(width, start, stop):
         sides = _measurable(*read(first, first + block_height * block_width))
         reference, candidate = (side.reshape(block_height, block_width) for side in sides)
-        error, is_nonzero = candidate - reference, reference != 0
-        for sums, offset, axis in ((rows, first // width, "i"), (columns, first % width, "j")):
-            signal = np.einsum(f"ij,ij->{axis}", reference, reference)
+        by_row, by_column = _sums_by_row_and_column(reference, candidate)
+        for sums, offset, found in ((rows, first // width, by_row), (columns, first % width, by_column)):
+            signal, noise, nonzero = found
             places = (offset + np.arange(len(signal))) // sums.neighbours
             np.add.at(sums.signal, places, signal)
-            np.add.at(sums.noise, places, np.einsum(f"ij,ij->{axis}", error, error))
-            np.add.at(sums.nonzero, places, is_nonzero.sum(1 if axis == "i" else 0, np.int32))
+            np.add.at(sums.noise, places, noise)
+            np.add.at(sums.nonzero, places, nonzero.astype(int))
     return SliceSums(rows, columns)
+
+
+@kernel
+def _sums_by_row_and_column(reference: NDArray[Any], candidate: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """For the rows, and then for the columns: their signal, their noise, and how many of their values are not zero."""
+    height, width = reference.shape
+    by_row, by_column = np.empty((3, height)), np.zeros((3, width))
+    for row in range(height):
+        signal = noise = nonzero = 0.0
+        for i in range(width):
+            value, error = reference[row, i], candidate[row, i] - reference[row, i]
+            signal, noise, nonzero = add_square(signal, value), add_square(noise, error), add(nonzero, value != 0)
+            by_column[0, i] += value * value
+            by_column[1, i] += error * error
+            by_column[2, i] += value != 0
+        by_row[0, row], by_row[1, row], by_row[2, row] = signal, noise, nonzero
+    return by_row, by_column
 
 
 def _no_sums(axis: str, count: int, length: int) -> AxisSums:
