@@ -6,9 +6,11 @@ from numstab_core.examples import catalogue
 from numstab_core.results.vocabulary import RunKind
 from numstab_core.ui import shell
 from numstab_core.ui.forms import form, open_form
+from numstab_core.ui.state.choices import is_about
 from numstab_core.ui.views import headings, training, widgets
 
 view = shell.begin("Training", follows_recording=True)
+example = catalogue.STALLED_TRAINING if is_about("stalled") else catalogue.TRAINING
 parts = training.views_of(view.run) if view else {}
 if view is None or not parts:
     st.header("Training", anchor=False)
@@ -17,13 +19,13 @@ if view is None or not parts:
         "a dump of gradients or a checkpoint with Adam state."
     )
     open_form.unsuitable(view, "is none of those: it holds no steps of training, no gradients and no Adam state.")
-    open_form.open_form(catalogue.TRAINING)
+    open_form.open_form(example)
     st.write("To record a run, wrap your training loop:")
     st.code(training.SNIPPET)
     st.stop()
 
 with form.frame("Open another", "folder_open", view.answer):
-    open_form.open_form(catalogue.TRAINING)
+    open_form.open_form(example)
 headings.run_heading(view)
 if view.run.kind == RunKind.TRAINING:
     training.cause_and_checks(view.run)

@@ -10,6 +10,10 @@ FAULTY_PORT = "example:faulty-port"
 GRAPH = "example:onnx"
 UNSTABLE = "example:unstable"
 TRAINING = "example:training"
+STALLED_TRAINING = "example:stalled-training"
+VAE = "example:vae"
+LLAMA = "example:llama"
+GOOD_GGUF, SMALL_GGUF, FAULTY_GGUF = "example:gguf-8-bits", "example:gguf-4-bits", "example:faulty-gguf"
 HISTORY = "example:history"
 GALLERY = "gallery:"  # the start of the address of each model in gallery.py
 
@@ -36,6 +40,12 @@ EXAMPLES = {
         "Deep network without norms", "Each layer's weights are too large, so values grow with depth."
     ),
     TRAINING: CatalogueEntry("Example training run", "A run in fp16 that goes NaN."),
+    STALLED_TRAINING: CatalogueEntry("Example stalled run", "In pure bf16, its updates are rounded away."),
+    VAE: CatalogueEntry("Tiny VAE (example)", "Its decoder's values outgrow fp16, as those of SDXL's VAE do."),
+    LLAMA: CatalogueEntry("Tiny Llama (example)", "A language model that can be written as a GGUF file."),
+    GOOD_GGUF: CatalogueEntry("tiny-Q8_0.gguf", "The tiny Llama in 8 bits."),
+    SMALL_GGUF: CatalogueEntry("tiny-Q4_0.gguf", "The tiny Llama in 4 bits."),
+    FAULTY_GGUF: CatalogueEntry("reupload-Q8_0.gguf", "The tiny Llama in 8 bits, with the wrong base for RoPE."),
     HISTORY: CatalogueEntry("Example tensor history", "A tensor that overflows on its way through a softmax."),
     f"{GALLERY}square": CatalogueEntry(
         "A norm that squares in fp16",
@@ -59,4 +69,7 @@ EXAMPLES = {
     ),
 }
 EXHIBITS = [address for address in EXAMPLES if address.startswith(GALLERY)]
-WITHOUT_CHECKPOINT = [GRAPH, *EXHIBITS]  # these can be run, but have no checkpoint to scan
+WITHOUT_CHECKPOINT = [GRAPH, VAE, LLAMA, *EXHIBITS]  # these can be run, but have no checkpoint to scan
+TRAINING_RUNS = (TRAINING, STALLED_TRAINING)
+GGUF_FILES = (GOOD_GGUF, SMALL_GGUF, FAULTY_GGUF)
+WITH_FILES = (VAE, LLAMA, *GGUF_FILES)

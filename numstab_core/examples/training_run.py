@@ -1,8 +1,4 @@
-"""The training example: a short, real training run that goes wrong.
-
-A small transformer learns to predict a text in fp16 with a loss scaler. Its learning rate is warmed up and never
-stops rising, so the activations grow until the forward pass overflows.
-"""
+"""The training examples: short, real runs in which a small transformer learns to predict a text, and goes wrong."""
 
 import tempfile
 from collections import OrderedDict
@@ -26,6 +22,7 @@ _CONTEXT = 16
 _BATCH_SIZE = 8
 _MOST_STEPS = 400
 _STEPS_AFTER_FAILURE = 8
+_STALLED_STEPS = 80
 
 
 class TrainedBlock(nn.Module):
@@ -48,12 +45,13 @@ class TrainedBlock(nn.Module):
         return result
 
 
-def example_run(progress: Progress) -> Run:
-    """Train the example until it has failed, and return the analysis of its recording."""
+def example_run(address: str, progress: Progress) -> Run:
+    """Train one of the examples, and return the analysis of its recording."""
+    train = _train_until_it_overflows if address == TRAINING else _train_in_pure_bf16
     with isolated(torch.device("cpu")), torch.enable_grad(), tempfile.TemporaryDirectory(prefix="numstab-") as folder:
         path = Path(folder, "train.numstab")
-        _train(_new_model(), path, progress)
-        return replace(load(path), source=EXAMPLES[TRAINING].title)
+        train(_new_model(), path, progress)
+        return replace(load(path), source=EXAMPLES[address].title)
 
 
 def _new_model() -> nn.Module:
@@ -66,20 +64,37 @@ def _new_model() -> nn.Module:
     return nn.Sequential(modules)
 
 
-def _train(model: nn.Module, recording: Path, progress: Progress) -> None:
+def _loss_on_a_batch(model: nn.Module) -> Tensor:
+    windows = torch.tensor(list(_TEXT)).unfold(dimension=0, size=_CONTEXT + 1, step=1)
+    batch = windows[torch.randint(len(windows), (_BATCH_SIZE,))]
+    return nn.functional.cross_entropy(model(batch[:, :-1]).float().flatten(0, 1), batch[:, 1:].flatten())
+
+
+def _train_in_pure_bf16(model: nn.Module, recording: Path, progress: Progress) -> None:
+    """At a learning rate for fine-tuning, most updates are under half the distance between two of bf16's values."""
+    optimizer = torch.optim.AdamW(model.bfloat16().parameters(), lr=2e-5, weight_decay=0)
+    with record(model, recording, optimizer, every=4) as recorder:
+        for step in range(_STALLED_STEPS):
+            progress(step / _STALLED_STEPS, "Training the example")
+            loss = _loss_on_a_batch(model)
+            loss.backward()
+            optimizer.step()
+            recorder.step(loss)
+            optimizer.zero_grad()
+
+
+def _train_until_it_overflows(model: nn.Module, recording: Path, progress: Progress) -> None:
+    """In fp16 with a loss scaler. The learning rate is warmed up and never stops rising, so the activations grow."""
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=0)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma=1.04)
     scaler = torch.amp.GradScaler("cpu", growth_interval=25)
-    windows = torch.tensor(list(_TEXT)).unfold(dimension=0, size=_CONTEXT + 1, step=1)
     failed_steps = 0
     with record(model, recording, optimizer, every=4) as recorder:
         for step in range(_MOST_STEPS):
             progress(step / _MOST_STEPS, "Training the example")
-            batch = windows[torch.randint(len(windows), (_BATCH_SIZE,))]
             # Inside another autocast block, even one that is off, the cache would keep the first step's weights.
             with torch.autocast("cpu", torch.float16, cache_enabled=False):
-                logits = model(batch[:, :-1])
-            loss = nn.functional.cross_entropy(logits.float().flatten(0, 1), batch[:, 1:].flatten())
+                loss = _loss_on_a_batch(model)
             scaler.scale(loss).backward()
             scaler.step(optimizer)
             scaler.update()

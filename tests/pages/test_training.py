@@ -15,7 +15,8 @@ PAGES = [None, "Timeline", "Op_types", "Heatmaps", "Training", "Tensor_history"]
 
 @pytest.fixture(scope="module")
 def example(tmp_path_factory):
-    example_run(lambda *_: None).save(path := tmp_path_factory.mktemp("example") / "example.numstab")
+    path = tmp_path_factory.mktemp("example") / "example.numstab"
+    example_run("example:training", lambda *_: None).save(path)
     return path
 
 

@@ -1,4 +1,4 @@
-"""Home's six questions: each leads to its form, and to an example that answers it."""
+"""Home's questions: each leads to its form, and to an example that answers it."""
 
 from urllib.parse import parse_qsl
 
@@ -14,11 +14,14 @@ ONNX = "Why is my ONNX model NaN?"
 # A field of the form that takes what the user brings, and words of the example's answer.
 QUESTIONS = {
     "Will my model survive fp16?": ("run:place", "Unsafe in fp16. Use bf16"),
+    "Why is my picture black?": ("run:place", "decoder.up_blocks.1.resnets.0"),
+    ONNX: ("run:files:files:0", "uses the constant finfo_min, where fp16 turns -3.403e+38 into -inf"),
     "How small can it get?": ("typed", "from 1.15 MB"),
+    "Which GGUF can I trust?": ("diff:place", "The smallest safe candidate is tiny-Q8_0.gguf"),
     "Why does my port differ?": ("diff:place", "div with 8 (transformer.py"),
     "Why did training go NaN?": ("open:files:0", "The run breaks at step"),
+    "Why has my loss stalled?": ("open:files:0", "unsafe in bf16: lost updates"),
     "Is my gradient right?": ("expression", "The typed gradient of x is wrong."),
-    ONNX: ("run:files:files:0", "uses the constant finfo_min, where fp16 turns -3.403e+38 into -inf"),
 }
 
 

@@ -27,7 +27,7 @@ def runs_a_model(work: Work) -> bool:
 def answer(request: Request | requests.PutInModel, access: Access, progress: Progress) -> Answer:
     """Answer a request. Those that need no torch come first, so that they never wait for its import."""
     match request:
-        case requests.OpenRequest() if request.subject.location != catalogue.TRAINING:
+        case requests.OpenRequest() if request.subject.location not in catalogue.TRAINING_RUNS:
             return checkpoints.open_files(request, access, progress)
         case requests.PutInModel():
             return lone_weights.put_in_model(request, access, progress)

@@ -7,7 +7,7 @@ from numstab_core.analyses.diff.diff import DIFF_RUN_OPTIONS, diff_one, diff_sev
 from numstab_core.analyses.diff.diff_options import DiffOptions, check_diff_options
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
-from numstab_core.examples import catalogue, transformer
+from numstab_core.examples import catalogue, example_files, transformer
 from numstab_core.files.llama_cpp.split_files import with_other_parts
 from numstab_core.models.inputs.prompt import InputOptions
 from numstab_core.models.sources.model_source import ModelSource
@@ -18,6 +18,8 @@ from numstab_core.service.requests import DiffRequest, SourceSpec
 from numstab_core.service.working.opening_models import files_of_model, open_requested_model
 from numstab_core.service.working.sources import open_source_spec, with_absolute_path
 from numstab_core.tensors.comparing.matching import parse_map
+
+_EXAMPLE_CANDIDATES = (catalogue.FAULTY_PORT, *catalogue.GGUF_FILES)
 
 
 def diff(request: DiffRequest, access: Access, progress: Progress) -> Answer:
@@ -54,7 +56,7 @@ def diff(request: DiffRequest, access: Access, progress: Progress) -> Answer:
 def _check_candidate(candidate: SourceSpec) -> None:
     if not (candidate.location or candidate.upload):
         raise NumstabError("The candidate is missing. Upload it, or give its path or Hugging Face id.")
-    if candidate.location in catalogue.EXAMPLES and candidate.location != catalogue.FAULTY_PORT:
+    if candidate.location in catalogue.EXAMPLES and candidate.location not in _EXAMPLE_CANDIDATES:
         raise NumstabError("This example can be the reference of a run, but not its candidate.")
 
 
@@ -64,6 +66,9 @@ def _candidate_source(
     """Where the candidate is, and the reference's files with the candidate's added."""
     if candidate.location == catalogue.FAULTY_PORT:
         return ModelSource(module=transformer.faulty_port(), label=candidate.label), files
+    if candidate.location in catalogue.GGUF_FILES:
+        progress(0, f"Making {candidate.label}")
+        return ModelSource((example_files.path_of(candidate.location),), label=candidate.label), files
     opened = open_source_spec(candidate, access, progress, apart=False)  # which holds it to what the server allows
     places = access.paths(candidate.upload) if candidate.upload else [access.resolve(candidate.location)]
     if not candidate.upload and isinstance(places[0], Path):

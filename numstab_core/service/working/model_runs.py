@@ -75,7 +75,7 @@ def check_stability(request: StabilityRequest, access: Access, progress: Progres
 
 
 def train_example(request: OpenRequest, access: Access, progress: Progress) -> Answer:
-    run = training_run.example_run(progress)
+    run = training_run.example_run(request.subject.location, progress)
     return Answer(request, run.source, runs={run.source: run})
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.base.progress import Progress, silent
-from numstab_core.examples import catalogue, gallery, transformer, unstable
+from numstab_core.examples import catalogue, example_files, gallery, transformer, unstable
 from numstab_core.files.sources.exported_files import export_in
 from numstab_core.files.sources.file_versions import versions_of
 from numstab_core.files.sources.grouping import model_files
@@ -45,6 +45,11 @@ def open_requested_model(
         return load_graph(source.label, progress)
     if source.location in catalogue.EXHIBITS:
         return gallery.GALLERY[source.location.removeprefix(catalogue.GALLERY)].load(source.label)
+    if source.location in catalogue.WITH_FILES:
+        progress(0, f"Making {source.label}")
+        example = ModelSource((example_files.path_of(source.location),), label=source.label)
+        small = replace(batching, input_size=example_files.INPUT_SIZE)
+        return open_model(example, small, OutputOptions(), run_options, progress)
     input_options = replace(
         batching,
         text=texts or None,

@@ -38,11 +38,8 @@ def slice_sums(read: ReadBoth, matrix: tuple[int, int], start: int, stop: int) -
         reference, candidate = (side.reshape(block_height, block_width) for side in sides)
         by_row, by_column = _sums_by_row_and_column(reference, candidate)
         for sums, offset, found in ((rows, first // width, by_row), (columns, first % width, by_column)):
-            signal, noise, nonzero = found
-            places = (offset + np.arange(len(signal))) // sums.neighbours
-            np.add.at(sums.signal, places, signal)
-            np.add.at(sums.noise, places, noise)
-            np.add.at(sums.nonzero, places, nonzero.astype(int))
+            for totals, terms in zip((sums.signal, sums.noise, sums.nonzero), found, strict=True):
+                _add_to(totals, terms, offset, sums.neighbours)
     return SliceSums(rows, columns)
 
 
@@ -61,6 +58,12 @@ def _sums_by_row_and_column(reference: NDArray[Any], candidate: NDArray[Any]) ->
             by_column[2, i] += value != 0
         by_row[0, row], by_row[1, row], by_row[2, row] = signal, noise, nonzero
     return by_row, by_column
+
+
+@kernel
+def _add_to(totals: NDArray[Any], terms: NDArray[Any], offset: int, neighbours: int) -> None:
+    for i in range(terms.size):
+        totals[(offset + i) // neighbours] += terms[i]
 
 
 def _no_sums(axis: str, count: int, length: int) -> AxisSums:

@@ -10,7 +10,7 @@ from numstab_core.service.requests import CompareRequest, DiffRequest, SourceSpe
 from numstab_core.tensors.compare import TREATMENTS
 from numstab_core.ui.forms import candidates_form, model_fields, open_form, uploading
 from numstab_core.ui.forms.form import Form, typed_location
-from numstab_core.ui.state.choices import kept, prepare_for
+from numstab_core.ui.state.choices import is_about, kept, prepare_for
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Slot
 
@@ -20,6 +20,8 @@ _TWO_MODELS = "Two models"
 _TWO_WAYS = "One model, two ways"
 _STORED_EXAMPLE = CompareRequest(SourceSpec(catalogue.TRANSFORMER), SourceSpec(catalogue.FAULTY_EXPORT))
 _RUNNING_EXAMPLE = DiffRequest(SourceSpec(catalogue.TRANSFORMER), SourceSpec(catalogue.FAULTY_PORT))
+_FIRST_GGUF, *_OTHER_GGUFS = map(SourceSpec, catalogue.GGUF_FILES)
+_GGUF_EXAMPLE = DiffRequest(SourceSpec(catalogue.LLAMA), _FIRST_GGUF, others=tuple(_OTHER_GGUFS))
 
 
 def compare_form() -> CompareRequest | DiffRequest | None:
@@ -33,13 +35,14 @@ def compare_form() -> CompareRequest | DiffRequest | None:
     if running_request:
         _fill_running(running_request)
     prepare_for("port", {"compared": _TWO_MODELS, "diff:kind": model_fields.TYPED})
+    prepare_for("gguf", {"compared": _TWO_MODELS, "diff:kind": model_fields.TYPED})
     with st.container(horizontal=True, vertical_alignment="bottom"):
         kinds = (_STORED, _TWO_MODELS, _TWO_WAYS)
         kind = st.segmented_control("Compare", kinds, required=True, **kept("compared", _STORED))
         if kind == _STORED:
             stored_form.example_button("Compare the example", _STORED_EXAMPLE)
         elif kind == _TWO_MODELS:
-            running_form.example_button("Compare the example", _RUNNING_EXAMPLE)
+            running_form.example_button("Compare the example", _GGUF_EXAMPLE if is_about("gguf") else _RUNNING_EXAMPLE)
     if kind == _STORED:
         return _stored_fields(stored_form)
     return _running_fields(running_form, has_candidate=kind == _TWO_MODELS)

@@ -11,10 +11,11 @@ from numstab_core.service.requests import SourceSpec, TraceRequest
 from numstab_core.ui.forms import input_kinds, model_fields
 from numstab_core.ui.forms.form import Form
 from numstab_core.ui.state import address
-from numstab_core.ui.state.choices import is_about, kept, prepare_for
+from numstab_core.ui.state.choices import Topic, is_about, kept, prepare_for
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Slot
 
+_EXAMPLES: dict[Topic, str] = {"onnx": catalogue.GRAPH, "pictures": catalogue.VAE}
 _SNIPPET = """import numstab_core as ns
 run = ns.trace(model, inputs, format="fp16", recipe="cast")
 run.save("model.numstab")"""
@@ -53,12 +54,13 @@ def trace_form() -> TraceRequest | None:
     if to_fill:
         _fill(to_fill)
     prepare_for("fp16", {"run:kind": model_fields.TYPED})
+    prepare_for("pictures", {"run:kind": model_fields.TYPED})
     prepare_for("onnx", {"run:kind": model_fields.UPLOADED})
     subject, inputs = model_fields.model_fields("run", [catalogue.TRANSFORMER, *catalogue.WITHOUT_CHECKPOINT])
     with st.container(horizontal=True, vertical_alignment="center"):
         button_slot = st.container(width="content")
         if subject.location not in catalogue.EXAMPLES:
-            example = catalogue.GRAPH if is_about("onnx") else catalogue.TRANSFORMER
+            example = next((name for topic, name in _EXAMPLES.items() if is_about(topic)), catalogue.TRANSFORMER)
             form.example_button("Run the example", TraceRequest(SourceSpec(example)))
         is_torch = not input_kinds.of(subject).is_graph
         backward = is_torch and st.checkbox("Gradients too", **kept("run:backward", False))

@@ -5,7 +5,8 @@ from typing import Any, Literal
 
 import streamlit as st
 
-Topic = Literal["fp16", "port", "onnx"]  # of one of Home's questions, in the address of the page that it leads to
+# Of one of Home's questions, in the address of the page that it leads to.
+Topic = Literal["fp16", "port", "onnx", "gguf", "pictures", "stalled"]
 TOPIC_KEY = "about"
 
 

@@ -20,18 +20,15 @@ class WayIn(NamedTuple):
 
 
 WAYS_IN = (
-    WayIn(
-        "Will my model survive fp16?",
-        "Bring a Hugging Face id or folder.",
-        "Model_run",
-        "play_circle",
-        "fp16",
-    ),
+    WayIn("Will my model survive fp16?", "Bring a Hugging Face id or folder.", "Model_run", "play_circle", "fp16"),
+    WayIn("Why is my picture black?", "Bring a diffusers pipeline or VAE.", "Model_run", "image", "pictures"),
+    WayIn("Why is my ONNX model NaN?", "Bring the .onnx file.", "Model_run", "account_tree", "onnx"),
     WayIn("How small can it get?", "Bring a checkpoint or a Hugging Face id.", "Trade_offs", "balance"),
+    WayIn("Which GGUF can I trust?", "Bring the original, and the GGUF files.", "Compare", "leaderboard", "gguf"),
     WayIn("Why does my port differ?", "Bring both models, or a dump from each.", "Compare", "difference", "port"),
     WayIn("Why did training go NaN?", "Bring a recording or a trainer_state.json.", "Training", "monitoring"),
+    WayIn("Why has my loss stalled?", "Bring a recording of the run.", "Training", "trending_flat", "stalled"),
     WayIn("Is my gradient right?", "Bring a formula, or your kernel's dump.", "Gradient_check", "function"),
-    WayIn("Why is my ONNX model NaN?", "Bring the .onnx file.", "Model_run", "account_tree", "onnx"),
 )
 
 

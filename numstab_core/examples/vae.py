@@ -1,0 +1,47 @@
+"""The picture example: a tiny VAE that has learnt to draw, and whose pictures are black in fp16.
+
+As in SDXL's, its decoder's residual stream is huge. A norm follows, so in fp32 nothing shows it.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from numstab_core.backends.torch.diffusion.library import library
+from numstab_core.models.inputs.drawings import colourful_drawings
+
+_SIDE = 16  # of the pictures that it learns from
+_STEPS = 100
+_STREAM_FACTOR = 2.0**17
+_STREAM_WRITERS = ("conv_shortcut", "conv2")
+
+
+def write_vae(folder: Path) -> Path:
+    vae = library().AutoencoderKL(
+        down_block_types=["DownEncoderBlock2D"] * 2,
+        up_block_types=["UpDecoderBlock2D"] * 2,
+        block_out_channels=[8, 16],
+        norm_num_groups=2,
+        mid_block_add_attention=False,
+        sample_size=64,
+        force_upcast=False,
+    )
+    _train(vae)
+    for name, weight in vae.decoder.up_blocks[-1].requires_grad_(False).named_parameters():
+        if any(writer in name for writer in _STREAM_WRITERS):
+            weight *= _STREAM_FACTOR
+    vae.save_pretrained(folder)
+    return folder
+
+
+def _train(vae: Any) -> None:
+    pixels = np.stack([np.asarray(picture) for _, picture in colourful_drawings(_SIDE)])
+    pictures = torch.from_numpy(pixels).movedim(-1, 1) / 127.5 - 1
+    optimizer = torch.optim.Adam(vae.parameters(), lr=5e-3)
+    for _ in range(_STEPS):
+        nn.functional.mse_loss(vae(pictures).sample, pictures).backward()
+        optimizer.step()
+        optimizer.zero_grad()
