@@ -5,13 +5,16 @@ VLLM ?= .venv-vllm
 LLAMA_CPP ?= .venv/llama.cpp
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: run test test-browser test-models test-runtimes test-floors test-gpu test-vllm audit lint bench screenshots
+.PHONY: run test test-slow test-browser test-models test-runtimes test-floors test-gpu test-vllm audit lint bench screenshots
 
 run: .venv/.installed
 	$(BIN)/numstab dashboard $(ARGS)
 
-test: .venv/.installed-dev .venv/deepspeed
-	$(PYTEST) -m "not models and not browser and not runtimes" $(ARGS)
+test: .venv/.installed-dev
+	$(PYTEST) -m "not slow and not models and not browser and not runtimes" $(ARGS)
+
+test-slow: .venv/.installed-dev .venv/deepspeed
+	$(PYTEST) -m slow $(ARGS)
 
 test-browser: .venv/.installed-dev
 	$(PYTEST) -m browser $(ARGS)

@@ -11,6 +11,17 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+SLOW = (
+    "audit/",
+    "pages/",
+    "analyses/diff/test_own_files.py",
+    "analyses/test_on_a_cluster.py",
+    "diffusion/test_pipelines.py",
+    "gguf_files/test_judging.py",
+    "rules/test_one_judge_of_folders.py",
+    "training/recording/test_stacks.py",
+)
+
 
 @pytest.fixture(scope="module", autouse=True)
 def quick_collections():
@@ -49,6 +60,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker("models")
         elif "browser" in item.fixturenames:
             item.add_marker("browser")
+        elif item.nodeid.removeprefix("tests/").startswith(SLOW) and not item.get_closest_marker("runtimes"):
+            item.add_marker("slow")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -10,7 +10,7 @@ import transformers
 from tokenizers import pre_tokenizers
 
 import numstab_core as ns
-from numstab_core.backends.torch.torch_model import TorchModel
+from numstab_core.backends.torch import torch_model
 from numstab_core.charts.tensors.ranking_chart import ranking_chart
 from numstab_core.files.sources.variants import gguf_models, with_its_parts
 from numstab_core.results.verdicts import Thresholds
@@ -162,11 +162,11 @@ def test_several_candidates_are_ranked_by_their_own_figures_with_one_run_of_the_
     (tmp_path / "m-cut.gguf").write_bytes(wrong.read_bytes()[:5000])
     candidates = [files / f"m-{name}.gguf" for name in ("Q4_0", "fp16", "Q8_0")] + [wrong, tmp_path / "m-int4"]
     alone = {path.name: ns.diff(files / "model", path, TOKENS) for path in candidates}
-    runs, run = [], TorchModel.run
-    monkeypatch.setattr(TorchModel, "run", lambda self, *arguments: runs.append(self.label) or run(self, *arguments))
+    runs, infer = [], torch_model.infer
+    monkeypatch.setattr(torch_model, "infer", lambda *arguments: runs.append(1) or infer(*arguments))
     ranking = ns.diff(files / "model", [*candidates, tmp_path / "m-cut.gguf"], TOKENS)
 
-    assert runs == ["model"]
+    assert len(runs) == 1
     table = ranking.table.set_index("name")
     assert list(table.index) == sorted(alone, key=lambda name: alone[name].details["output"]["kl"])
     assert table["kl"].to_dict() == pytest.approx({name: run.details["output"]["kl"] for name, run in alone.items()})

@@ -19,7 +19,7 @@ from tests.released.surface import surface
 from tests.runs import KINDS
 
 HERE = Path(__file__).parent
-FORMAT_1, RELEASE_2 = HERE / "format1", HERE / "release2"
+FORMAT_1, RELEASE_2, RELEASE_3 = HERE / "format1", HERE / "release2", HERE / "release3"
 
 
 def assert_has_all_of(found, expected):
@@ -49,6 +49,7 @@ RUNS = [HERE / f"format{version}" / f"{kind}.numstab" for version in range(1, VE
 RUNS += [
     RELEASE_2 / f"{name}.numstab" for name in ("quantised_trace", "onnx_trace", "diff", "dump_compare", "two_runs")
 ]
+RUNS += sorted(RELEASE_3.glob("*.numstab"))
 
 
 @pytest.mark.parametrize("path", RUNS, ids=lambda path: f"{path.parent.name}-{path.stem}")
@@ -63,7 +64,9 @@ def test_a_file_of_each_format_and_kind_opens_whole(path):
     assert "Plotly.newPlot" in report_html(run)
 
 
-@pytest.mark.parametrize(("folder", "count"), [(HERE / "recent1", 5), (RELEASE_2 / "recent", 3)])
+@pytest.mark.parametrize(
+    ("folder", "count"), [(HERE / "recent1", 5), (RELEASE_2 / "recent", 3), (RELEASE_3 / "recent", 2)]
+)
 def test_the_dashboard_s_kept_results_open_whole(folder, count):
     store = Store(folder)
     assert len(store.cards()) == count
@@ -108,3 +111,8 @@ def test_the_plans_of_release_2_open_whole_and_still_fix_their_models(tmp_path):
     ns.convert(graph, tmp_path / "fixed.onnx", plan=RELEASE_2 / "onnx_plan.json", inputs=inputs)
     expected, found = (building.evaluated(path, inputs[0]) for path in (graph, tmp_path / "fixed.onnx"))
     assert building.sqnr(expected, found) > 40
+
+
+def test_a_vae_s_plan_of_release_3_opens_whole():
+    path = RELEASE_3 / "vae_plan.json"
+    assert_has_all_of(json.loads(ns.Plan.load(path).to_json()), json.loads(path.read_text()))

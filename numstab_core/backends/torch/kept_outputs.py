@@ -2,12 +2,12 @@
 
 import shutil
 import tempfile
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 
 from numstab_core.backends.torch.spill import SpillingStore
 from numstab_core.backends.torch.tree import tensors_in
 from numstab_core.backends.torch.workload import Batch
-from numstab_core.engine.executable import Execution
+from numstab_core.engine.executable import Execution, Generated, Raised
 
 _SHARE_OF_THE_DISK = 0.25  # of what is free
 
@@ -19,6 +19,7 @@ class KeptOutputs:
         self._room = _SHARE_OF_THE_DISK * shutil.disk_usage(tempfile.gettempdir()).free
         self._store = SpillingStore()
         self._kept: dict[Hashable, tuple[Batch, Execution]] = {}  # each with its batch, whose id is in the key
+        self._generated: dict[Hashable, tuple[Sequence[Batch], list[Generated] | Raised]] = {}
 
     def of(self, batch: Batch, how: Hashable, run: Callable[[], Execution]) -> Execution:
         """The result of `run`, or an earlier one for this very batch that was run alike. It must not be written to."""
@@ -32,3 +33,12 @@ class KeptOutputs:
             outputs = Batch(tuple(execution.outputs), {}).mapped(self._store.keep).args
             self._kept[key] = batch, Execution(list(outputs))
         return execution
+
+    def generated_for(
+        self, batches: Sequence[Batch], how: Hashable, generate: Callable[[], list[Generated] | Raised]
+    ) -> list[Generated] | Raised:
+        """The same for the text or the pictures that the reference generates."""
+        key = *map(id, batches), how
+        if key not in self._generated:
+            self._generated[key] = batches, generate()
+        return self._generated[key][1]

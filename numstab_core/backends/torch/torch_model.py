@@ -1,7 +1,7 @@
 """A torch module as the engine runs it: at full precision, and under a Precision."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Self, TypeVar
@@ -201,7 +201,12 @@ class TorchModel(BackendModel):
         for number, batch in enumerate(batches, 1):
             which = f"input {number:,} of these {len(batches):,}" if len(batches) > 1 else "these inputs"
             run = partial(self.attempt, partial(run_one, batch), which)
-            yield run() if watcher else self._once(batch, (self.adapt_inputs, self.device, self.wide_dtype), run)
+            yield run() if watcher else self._once(batch, self._way_of_running, run)
+
+    @property
+    def _way_of_running(self) -> Hashable:
+        """All that the reference's output depends on, beside its module and its batch."""
+        return self.adapt_inputs, self.device, self.wide_dtype
 
     def make_room(self) -> None:
         """See that the weights of a run that starts now can be kept, though earlier runs have left theirs."""
@@ -220,6 +225,10 @@ class TorchModel(BackendModel):
     def generate(self, batches: Sequence[Batch], generate: Generate) -> list[Generated] | Raised | None:
         if not hasattr(self.module, "generate"):
             return None
+        run, how = partial(self._generate, batches, generate), (generate, self._way_of_running)
+        return self.kept_outputs.generated_for(batches, how, run) if self.kept_outputs else run()
+
+    def _generate(self, batches: Sequence[Batch], generate: Generate) -> list[Generated] | Raised:
         self.make_room()
         workload = fresh(self.workload(batches))
         with in_its_arithmetic(workload):

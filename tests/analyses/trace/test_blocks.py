@@ -10,7 +10,7 @@ import transformers
 from torch import nn
 
 import numstab_core as ns
-from numstab_core.backends.torch import devices, lazy_tensors, recording, torch_model
+from numstab_core.backends.torch import devices, lazy_tensors, memory, recording
 from numstab_core.backends.torch.interception import keeping
 from numstab_core.examples.transformer import load_example
 from tests.models.tiny import FOR_TEXT, SMALL, saved
@@ -142,7 +142,7 @@ def test_a_model_too_large_to_copy_writes_the_same_text(tmp_path, monkeypatch):
     saved(tmp_path, transformers.LlamaForCausalLM, **FOR_TEXT)
     copied = ns.trace(tmp_path, "some words").details["generated"]
     in_mode(monkeypatch, whole=False)
-    monkeypatch.setattr(torch_model, "COPIED_BYTES", 0)
+    monkeypatch.setattr(memory, "COPIED_BYTES", 0)
     assert ns.trace(tmp_path, "some words").details["generated"] == copied
 
 

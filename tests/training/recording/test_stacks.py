@@ -31,7 +31,7 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize("name", ["fsdp2", "zero2", "zero3"])
 def test_a_healthy_run_is_safe_with_its_true_loss_and_norm(folder, name):
     if name not in NAMES:
-        pytest.skip("`make test` installs DeepSpeed")
+        pytest.skip("`make test-slow` installs DeepSpeed")
     run, true = ns.load(folder / f"{name}.numstab"), json.loads((folder / f"{name}.json").read_text())
     curves = run.details["curves"]
     applied = ~np.array(curves["skipped"])
@@ -47,7 +47,7 @@ def test_the_norm_of_shards_is_left_out_without_all_ranks(folder, tmp_path):
 def test_an_engine_that_unscales_what_it_never_scaled_is_caught(folder):
     """Without ZeRO, this release of DeepSpeed does so in fp16, and then learns less than plain torch."""
     if "zero0" not in NAMES:
-        pytest.skip("`make test` installs DeepSpeed")
+        pytest.skip("`make test-slow` installs DeepSpeed")
     run, true = ns.load(folder / "zero0.numstab"), json.loads((folder / "zero0.json").read_text())
     losses = run.details["curves"]["loss"]
     assert (losses[0], losses[-1] > 1.1 * true["loss"][-1]) == (pytest.approx(true["loss"][0], rel=5e-3), True)

@@ -1,6 +1,7 @@
 """The independent full-precision run: each op's values, and how much each of them matters to the output."""
 
 import math
+import warnings
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -57,7 +58,8 @@ class RecordedReference:
         self._unpack = lambda kept: weak_self.value_of(kept)
         # Saved tensors are kept as values are, so in-place ops that autograd would refuse are fine.
         with torch.set_grad_enabled(self._is_probed), saved_tensors_hooks(self.keeper.keep, self._unpack):
-            with around_blocks(self._workload.model, self.keeper.run_block):
+            with around_blocks(self._workload.model, self.keeper.run_block), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Converting a tensor with requires_grad")  # which only ours have
                 self.outputs: Outputs = forward(self._workload, device, self.keeper)
             probed = probe(self.outputs) if probe else ()
             ends = [(value, gradient) for value, gradient in probed if value.requires_grad]

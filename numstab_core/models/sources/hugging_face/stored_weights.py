@@ -14,6 +14,7 @@ from transformers.modeling_utils import load_state_dict
 
 from numstab_core.backends.torch.devices import dtype_of
 from numstab_core.backends.torch.lazy_tensors import lazy_tensor
+from numstab_core.backends.torch.precision.hugging_face import transformers_silenced
 from numstab_core.base.damaged import reading_file
 from numstab_core.base.errors import MissingFileError, NumstabError
 from numstab_core.base.phrases import first_of
@@ -66,6 +67,7 @@ def as_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return stored
 
 
+@transformers_silenced()
 def from_stored(empty: Any, stored: dict[str, Tensor], folder: Path | None, label: str) -> LoadedWeights:
     """Build a model like `empty` with these weights. Each large one is widened to fp32 only when it is used."""
     model, report = type(empty).from_pretrained(
