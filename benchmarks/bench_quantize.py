@@ -106,6 +106,7 @@ def rank_correlation() -> float:
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)
     with redirect_stdout(StringIO()), redirect_stderr(StringIO()):
         found = {
             "ModelOpt auto_quantize": theirs(auto_quantize),
@@ -114,6 +115,8 @@ if __name__ == "__main__":
             "numstab, int4 to nearest": ours("int4:group64", rounding="nearest"),
             "numstab, int4": ours("int4:group64"),
         }
+        torch.set_num_threads(2)
+        found["numstab, int4, on two cores"] = ours("int4:group64")
     table = pd.DataFrame(found).T
     cells = [(name, *("" if pd.isna(value) else f"{value:.3g}" for value in row)) for name, row in table.iterrows()]
     print_table("KL on held-out text of the same and of another domain", ("method", *table.columns), cells)
@@ -129,6 +132,7 @@ if __name__ == "__main__":
         ratios("numstab, int4", "numstab, int4 to nearest", "KL 0.5"),
         ratios("numstab, int4", "ModelOpt AWQ", "KL 1"),
         ratios("numstab, a mix", "ModelOpt auto_quantize", "KL 0.6, time 2"),
+        ratios("numstab, int4, on two cores", "numstab, int4", "time 0.59"),
     ]
     print_table("Ratios", ("", "same", "other", "time", "at most"), rows)
     print(f"Layer ranks against rounding each alone: {rank_correlation():.2f} (at least 0.9)", flush=True)

@@ -33,8 +33,7 @@ def unread(case: Unread) -> FindingText:
         message += f" Nor {verb} {counted(others, 'other item')}."
     return FindingText(
         message,
-        "The verdict says nothing of what was not measured. Mend the cause that is given. A file that you do not "
-        "need can be left out.",
+        "The verdict cannot be safe without it. Mend that, or leave out what you do not ship.",
     )
 
 
