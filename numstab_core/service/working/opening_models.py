@@ -18,7 +18,7 @@ from numstab_core.models.tasks.registry import OutputOptions
 from numstab_core.service.access import Access
 from numstab_core.service.answers import SourceFiles
 from numstab_core.service.requests import InputSpec, SourceSpec
-from numstab_core.service.working.kept_model import KeptModel
+from numstab_core.service.working.kept_model import KeptModel, version_of
 from numstab_core.service.working.sources import allowed_place, onnx_file_of
 
 _LAST_MODEL = KeptModel()
@@ -60,9 +60,8 @@ def open_requested_model(
     )
     model_source = _model_source(source, access, progress)
     outputs = OutputOptions(inputs.output_kind)
-    files = (model_source.places, model_source.label, files_of_model(source, access).stamps)
     open_anew = partial(open_model, model_source, input_options, outputs, run_options, progress)
-    return _LAST_MODEL.opened(files, (inputs, batching), run_options, open_anew)
+    return _LAST_MODEL.opened(version_of(model_source, progress), (inputs, batching), run_options, open_anew)
 
 
 def files_of_model(source: SourceSpec, access: Access) -> SourceFiles:
