@@ -43,6 +43,7 @@ from numstab_core.models.sources.model_source import ModelSource
 from numstab_core.models.sources.open_model import open_model
 from numstab_core.models.sources.text_only import GGUF_HAS_NO_VISION, text_only
 from numstab_core.models.tasks.registry import OutputOptions
+from numstab_core.results.outcome import Outcome
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.rules.outputs import main_figures, shortfalls, too_little_data
 
@@ -119,8 +120,8 @@ def open_for_quantizing(
     output.check_free(path)
     if template and not output.is_gguf(path):
         raise NumstabError("A template is for writing GGUF. End the destination's name in .gguf.")
-    if not is_graph(path):
-        check_libraries(for_gguf=output.is_gguf(path))
+    if FileKind.of(path) is FileKind.FOLDER:
+        check_libraries(for_gguf=False)
     if is_graph(path) != bool(graph_in(source.places, progress)):
         raise NumstabError("An ONNX model is written as an .onnx file, and no other model is. Export yours first.")
     if output.is_gguf(path):
@@ -172,12 +173,7 @@ def quantize_loaded(
             evaluation, stayed_behind = _write_and_evaluate(
                 written, quantizer, chosen, stage_progress(progress, 0.8, 0.95)
             )
-            limit = budget.max_error
-            if (
-                not limit
-                or budget.error_in(evaluation.outcome()) <= limit
-                or budget.error_in(chosen.outcome) > aim * limit
-            ):
+            if not _only_the_written_model_misses(budget, aim, chosen.outcome, evaluation.outcome()):
                 break
         unchecked = quantizer.container.unchecked(
             written, chosen.precision, evaluation.outcome(), chosen.outcome, thresholds
@@ -217,6 +213,14 @@ def _sides_on_a_worker(scratch: Path, model: LoadedModel) -> Sides:
     if not scratch.is_dir():
         raise NumstabError(f"It cannot see {scratch.parent}, where the layers' samples are kept.")
     return Sides(model, model.executable.under)
+
+
+def _only_the_written_model_misses(budget: Budget, aim: float, searched: Outcome, written: Outcome) -> bool:
+    """Whether a mix met its aim in the search, and is past the budget once written. A lower aim may then meet that."""
+    limit = budget.max_error
+    if not limit:
+        return False
+    return budget.error_in(searched) <= aim * limit and budget.error_in(written) > limit
 
 
 def _write_and_evaluate(

@@ -33,7 +33,7 @@ from numstab_core.service.requests import (
     TraceRequest,
 )
 from numstab_core.service.working.checkpoints import reopen_sources
-from numstab_core.service.working.opening_models import files_of_model, open_requested_model
+from numstab_core.service.working.opening_models import files_of_model, open_requested_model, reopen_model
 from numstab_core.service.working.sources import with_absolute_path
 
 
@@ -129,7 +129,5 @@ def _checkpoint(answer: Answer, access: Access) -> Checkpoint:
 
 
 def _open_scanned_model(answer: Answer, access: Access, progress: Progress) -> LoadedModel:
-    assert answer.model
-    assert isinstance(answer.request, OpenRequest)
     batching = InputOptions(apart=True, with_small_pictures=True)
-    return open_requested_model(answer.model, answer.request.inputs, batching, HARM_RUN_OPTIONS, access, progress)
+    return reopen_model(answer, batching, HARM_RUN_OPTIONS, access, progress)

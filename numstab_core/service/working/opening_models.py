@@ -5,10 +5,11 @@ from functools import partial
 from pathlib import Path
 
 from numstab_core.backends.torch.memory import RunOptions
+from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, silent
 from numstab_core.examples import catalogue, example_files, gallery, transformer, unstable
 from numstab_core.files.sources.exported_files import export_in
-from numstab_core.files.sources.file_versions import versions_of
+from numstab_core.files.sources.file_versions import unchanged, versions_of
 from numstab_core.files.sources.grouping import model_files
 from numstab_core.models.inputs.prompt import InputOptions
 from numstab_core.models.sources.loaded_model import LoadedModel
@@ -16,8 +17,8 @@ from numstab_core.models.sources.model_source import ModelSource
 from numstab_core.models.sources.open_model import open_model
 from numstab_core.models.tasks.registry import OutputOptions
 from numstab_core.service.access import Access
-from numstab_core.service.answers import SourceFiles
-from numstab_core.service.requests import InputSpec, SourceSpec
+from numstab_core.service.answers import Answer, SourceFiles
+from numstab_core.service.requests import InputSpec, SourceSpec, inputs_of
 from numstab_core.service.working.kept_model import KeptModel, version_of
 from numstab_core.service.working.sources import allowed_place, onnx_file_of
 
@@ -62,6 +63,16 @@ def open_requested_model(
     outputs = OutputOptions(inputs.output_kind)
     open_anew = partial(open_model, model_source, input_options, outputs, run_options, progress)
     return _LAST_MODEL.opened(version_of(model_source, progress), (inputs, batching), run_options, open_anew)
+
+
+def reopen_model(
+    answer: Answer, batching: InputOptions, run_options: RunOptions, access: Access, progress: Progress
+) -> LoadedModel:
+    """Open an answer's model with its inputs, for a follow-up. Raises NumstabError if its files have changed."""
+    assert answer.model
+    if not unchanged(answer.files.stamps):
+        raise NumstabError(f"{answer.subject} has changed since it was opened. Open it again.")
+    return open_requested_model(answer.model, inputs_of(answer.request), batching, run_options, access, progress)
 
 
 def files_of_model(source: SourceSpec, access: Access) -> SourceFiles:

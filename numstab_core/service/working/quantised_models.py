@@ -11,17 +11,15 @@ from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
 from numstab_core.engine.schemes import USUAL_SCHEMES
-from numstab_core.files.sources.file_versions import unchanged
 from numstab_core.models.inputs.prompt import InputOptions
-from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Recipe
 from numstab_core.service.access import Access
 from numstab_core.service.answers import Answer, QuantisedModel
-from numstab_core.service.requests import OpenRequest, QuantiseToBudget, ScoreLayers, TraceRequest, TraceSchemes
+from numstab_core.service.requests import QuantiseToBudget, ScoreLayers, TraceRequest, TraceSchemes
 from numstab_core.service.viewing import scores_for
 from numstab_core.service.working.checkpoints import pack_for_download
-from numstab_core.service.working.opening_models import open_requested_model
+from numstab_core.service.working.opening_models import reopen_model
 
 
 def trace_schemes(answer: Answer, step: TraceSchemes, access: Access, progress: Progress) -> Answer:
@@ -29,7 +27,7 @@ def trace_schemes(answer: Answer, step: TraceSchemes, access: Access, progress: 
     assert isinstance(answer.request, TraceRequest)
     asked = [candidate_of(name, Recipe.CAST, step.activations, step.kv_cache, step.keep) for name in step.formats]
     run_options = RunOptions(parse_device(answer.request.device), candidates=len(asked), traces=len(asked))
-    model = _reopen(answer, InputOptions(), run_options, access, progress)
+    model = reopen_model(answer, InputOptions(), run_options, access, progress)
     try:
         runs = trace_each(model, asked, run_options, Thresholds(), progress)
     except NumstabError as error:
@@ -44,7 +42,7 @@ def score(answer: Answer, step: ScoreLayers, access: Access, progress: Progress)
     from numstab_core.analyses.quantize import quantize  # the examples start seconds sooner without transformers
 
     try:
-        model = _reopen(answer, quantize.QUANTIZE_INPUTS, quantize.QUANTIZE_RUN_OPTIONS, access, progress)
+        model = reopen_model(answer, quantize.QUANTIZE_INPUTS, quantize.QUANTIZE_RUN_OPTIONS, access, progress)
         scores = quantize.score_layers(model, step.settings, access.uploads, progress)
     except NumstabError as error:
         has_folder_scores = any(scores.settings.file_kind is FileKind.FOLDER for scores in answer.layer_scores)
@@ -58,7 +56,7 @@ def quantise(answer: Answer, step: QuantiseToBudget, access: Access, progress: P
     """Add a quantised folder or file to download. Earlier ones keep their figures, and give up their files."""
     from numstab_core.analyses.quantize import quantize
 
-    model = _reopen(answer, quantize.QUANTIZE_INPUTS, quantize.QUANTIZE_RUN_OPTIONS, access, progress)
+    model = reopen_model(answer, quantize.QUANTIZE_INPUTS, quantize.QUANTIZE_RUN_OPTIONS, access, progress)
     name = re.sub(r"[^\w.-]+", "-", model.label.rpartition("/")[2], flags=re.ASCII).strip(".-")[:80] or "model"
     name = f"{name.removesuffix('.onnx')}-quantised{step.settings.file_kind.suffix}"
     written = access.uploads / step.destination.folder / name
@@ -68,14 +66,3 @@ def quantise(answer: Answer, step: QuantiseToBudget, access: Access, progress: P
     quantised = QuantisedModel(step.settings, step.budget, replace(result, destination=written.name), download)
     earlier = (replace(previous, file=None) for previous in answer.quantised_models)
     return replace(answer, quantised_models=(*earlier, quantised))
-
-
-def _reopen(
-    answer: Answer, batching: InputOptions, run_options: RunOptions, access: Access, progress: Progress
-) -> LoadedModel:
-    """The answer's model again, unless its files have changed."""
-    assert answer.model
-    assert isinstance(answer.request, OpenRequest | TraceRequest)
-    if not unchanged(answer.files.stamps):
-        raise NumstabError(f"{answer.subject} has changed since it was opened. Open it again.")
-    return open_requested_model(answer.model, answer.request.inputs, batching, run_options, access, progress)

@@ -19,7 +19,7 @@ from numstab_core.files.sources.companions import diffusers_class_in
 from numstab_core.files.sources.exported_files import export_in
 from numstab_core.files.sources.file_versions import FileVersions, files_behind, versions_of
 from numstab_core.files.sources.grouping import model_files, model_folder, open_in_groups
-from numstab_core.files.sources.onnx_files import companions_folder, graph_at, graph_in
+from numstab_core.files.sources.onnx_files import companions_folder, graph_at, graph_in, is_graph
 from numstab_core.files.tensor import ReadOptions
 from numstab_core.numerics.scaled.targets import parse_formats
 from numstab_core.saved_results import split_results_and_tensors
@@ -90,9 +90,9 @@ def _open_files(spec: SourceSpec, access: Access, options: ReadOptions, progress
         sources = [replace(source, label=spec.label) for source in sources]
 
     is_one_checkpoint = len(sources) == 1 and len(sources[0].checkpoints) == 1 and not saved_results
-    is_graph = is_one_checkpoint and _has_one_graph(tensor_paths)
+    model_file = _graph_or_export_in(tensor_paths) if is_one_checkpoint else None
     model = None
-    if is_graph or (is_one_checkpoint and _has_one_export(tensor_paths)):
+    if model_file:
         model = with_absolute_path(spec, access)
     elif is_one_checkpoint:
         model = _torch_model_of(spec, tensor_paths[0], access, is_from_hub=isinstance(location, str))
@@ -101,7 +101,7 @@ def _open_files(spec: SourceSpec, access: Access, options: ReadOptions, progress
         saved_results=saved_results,
         stamps=versions_of([*result_files, *_files_read(tensor_paths, sources, is_model=model is not None)]),
         model=model,
-        is_graph=is_graph,
+        is_graph=model_file is not None and is_graph(model_file),
         draws=model is not None and diffusers_class_in(_folder_of(tensor_paths[0])) is not None,
         opened_as=_opened_as(file_layout.parts, len(sources)),
         joinable=len(sources) > 1 or _look_like_steps(file_layout),
@@ -132,18 +132,12 @@ def _check_access_to_parts(typed: str, file_layout: layout.SourceLayout, access:
             access.check(typed, loader_files.settings_and_vocabularies(folder))
 
 
-def _has_one_graph(paths: Sequence[Path]) -> bool:
+def _graph_or_export_in(paths: Sequence[Path]) -> Path | None:
+    """The .pt2 or .onnx file that would be run. None if there is none, or several, which can still be scanned."""
     try:
-        return graph_in(paths, silent) is not None
+        return export_in(paths) or graph_in(paths, silent)
     except NumstabError:
-        return False
-
-
-def _has_one_export(paths: Sequence[Path]) -> bool:
-    try:
-        return export_in(paths) is not None
-    except NumstabError:
-        return False
+        return None
 
 
 def onnx_file_of(spec: SourceSpec, access: Access, progress: Progress) -> Path | None:
