@@ -8,7 +8,7 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.formats import format_of
 from numstab_core.numerics.rounding import round_to, widen
-from numstab_core.numerics.scaled.scaling import peak_of, rounded_range
+from numstab_core.numerics.scaled.scaling import rounded_whole
 from numstab_core.numerics.scaled.targets import ScaledFormat, parse_target
 
 
@@ -31,11 +31,6 @@ def cast(values: Any, format: str, overflow: Literal["ieee", "saturate"] = "ieee
     wide = widen(array)
     if not isinstance(target, ScaledFormat):
         return round_to(wide, target, saturate=overflow == "saturate")
-    flat = wide.ravel()
-
-    def read(start: int, stop: int) -> NDArray[Any]:
-        return flat[start:stop]
-
-    if not flat.size:
+    if not wide.size:
         return wide.copy()
-    return rounded_range(read, wide.shape, target, peak_of(read, 0, flat.size), 0, flat.size).reshape(wide.shape)
+    return rounded_whole(wide.ravel(), wide.shape, target).reshape(wide.shape)

@@ -275,6 +275,15 @@ def _damage(values: NDArray[Any], shape: tuple[int, ...], format: ScaledFormat) 
     return range_damage(read, shape, format, peak_of(read, 0, values.size), 0, values.size)
 
 
+def rounded_whole(values: NDArray[Any], shape: tuple[int, ...], format: ScaledFormat) -> NDArray[Any]:
+    """Round all the flat values of a tensor of this shape to the format and back."""
+
+    def read(start: int, stop: int) -> NDArray[Any]:
+        return values[start:stop]
+
+    return rounded_range(read, shape, format, peak_of(read, 0, values.size), 0, values.size)
+
+
 def _needs_each_tensor_alone(format: ScaledFormat) -> bool:
     return format.needs_rows or format.rule.has_tensor_scale
 
@@ -291,14 +300,8 @@ def _as_one_piece(stack: NDArray[np.float32], shape: tuple[int, ...], format: Sc
 def rounded_stack(stack: NDArray[np.float32], shape: tuple[int, ...], format: ScaledFormat) -> NDArray[Any]:
     """Round each row of `stack`, a small tensor, to the format and back."""
 
-    def rounded_alone(values: NDArray[np.float32]) -> NDArray[Any]:
-        def read(start: int, stop: int) -> NDArray[np.float32]:
-            return values[start:stop]
-
-        return rounded_range(read, shape, format, peak_of(read, 0, values.size), 0, values.size)
-
     if _needs_each_tensor_alone(format):
-        return np.stack([rounded_alone(values) for values in stack])
+        return np.stack([rounded_whole(values, shape, format) for values in stack])
     return _as_one_piece(stack, shape, format).rounded().reshape(stack.shape)
 
 

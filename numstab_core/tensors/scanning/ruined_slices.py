@@ -14,14 +14,15 @@ from numstab_core.base.progress import silent
 from numstab_core.files.tensor import Tensor
 from numstab_core.numerics.arrays import matrix_shape
 from numstab_core.numerics.masks import MILDEST_FILL
-from numstab_core.numerics.rounding import round_to, widen
-from numstab_core.numerics.scaled.scaling import rounded_range, rounded_stack
+from numstab_core.numerics.rounding import round_to
+from numstab_core.numerics.scaled.scaling import rounded_stack
 from numstab_core.numerics.scaled.targets import ScaledFormat, Target, parse_target
 from numstab_core.results.verdicts import CLEARED_DB, Finding
 from numstab_core.rules.rule import Location
 from numstab_core.rules.stored.stored_slices import RUINED_DB, SLICES, SliceCase, rounding_may_ruin_a_slice, worst_slice
 from numstab_core.tensors.parallel.chunks import ComputeOptions, reduce_chunks
 from numstab_core.tensors.parallel.slice_sums import SliceSums, slice_sums
+from numstab_core.tensors.scanning.error_map import cast_pairs
 from numstab_core.tensors.scanning.stacks import Stack, stacks_of
 
 _COLUMNS = ["name", "module", "op", "op_type", "role", "format", "step", "shape", "peak"]
@@ -47,11 +48,7 @@ class RoundedTensor:
         return self.tensor.nbytes
 
     def read(self, start: int, stop: int) -> tuple[NDArray[Any], NDArray[Any]]:
-        tensor = self.tensor
-        values = widen(tensor.read(start, stop))
-        if isinstance(self.format, ScaledFormat):
-            return values, rounded_range(tensor.read, tensor.shape, self.format, tensor.peak or 0.0, start, stop)
-        return values, round_to(values, self.format)
+        return cast_pairs(self.tensor, self.format)(start, stop)
 
 
 def sum_slices(rounded: RoundedTensor, start: int, stop: int) -> SliceSums:
