@@ -190,8 +190,9 @@ def traces_schemes_unasked(answer: Answer) -> bool:
 
 
 def can_be_quantised(view: View) -> bool:
-    """Whether the view is of a model whose layers could be quantised. Nothing could load one of an example, or
-    of diffusers.
+    """Whether the view is of a model whose layers could be quantised.
+
+    Nothing could load a quantised example, or a quantised diffusers model.
     """
     answer = view.answer
     if answer.model is None or answer.draws or answer.model.location in EXAMPLES:

@@ -76,19 +76,19 @@ def compare(
     `treat_as` says that they are "weights", which may differ by one rounding, or "activations", in which error builds
     up; by default their names and shapes tell. `map` replaces parts of either side's names.
     """
-    manner = parse_compare_options(format, treat_as, map)
+    options = parse_compare_options(format, treat_as, map)
     thresholds = Thresholds(max_excess_bits=max_excess_bits)
     compute = ComputeOptions(workers, scheduler)
     read_options = ReadOptions(parse_formats(untyped) if untyped else (), progress)
     reference_source = open_source(reference, read_options)
     candidate_source = open_source(candidate, read_options)
-    return compare_sources(reference_source, candidate_source, manner, thresholds, compute, progress)
+    return compare_sources(reference_source, candidate_source, options, thresholds, compute, progress)
 
 
 def compare_sources(
     reference: Source,
     candidate: Source,
-    manner: CompareOptions,
+    options: CompareOptions,
     thresholds: Thresholds,
     compute: ComputeOptions = LOCAL_THREADS,
     progress: Progress = silent,
@@ -99,16 +99,16 @@ def compare_sources(
         if len(source.checkpoints) > 1:
             raise NumstabError(f"{source.label} holds {len(source.checkpoints)} steps. Choose one to compare.")
     left, right = (without_bookkeeping(source).checkpoints[0] for source in (reference, candidate))
-    pairs, unmatched = match_tensors(left, right, manner.renames)
+    pairs, unmatched = match_tensors(left, right, options.renames)
     if not pairs:
         raise NumstabError(
             f"{reference.label} and {candidate.label} have no tensor of the same name and shape. "
             f"For example, {unmatched[0].name}: {unmatched[0].reason}; {unmatched[-1].name}: {unmatched[-1].reason}."
         )
-    as_activations = manner.treat_as == "activations" if manner.treat_as else are_activations(pairs)
-    measured = _measure_pairs(pairs, manner.computed_in, as_activations, compute, progress)
+    as_activations = options.treat_as == "activations" if options.treat_as else are_activations(pairs)
+    measured = _measure_pairs(pairs, options.computed_in, as_activations, compute, progress)
     order, is_order_inferred = _order(measured, as_activations, left, right, pairs)
-    if as_activations and not manner.treat_as and _is_a_cast(pairs, measured):
+    if as_activations and not options.treat_as and _is_a_cast(pairs, measured):
         as_activations = False  # no run made the candidate, so no error has built up
     treated_as = "activations" if as_activations else "weights"
 
@@ -122,13 +122,13 @@ def compare_sources(
     first_fault = next((finding.name for finding in findings if finding.kind in fault_kinds), None)
     findings = describe_divergences(findings, pairs_by_name)
     findings += rules.MATCHING.findings(rules.UnmatchedTensors(unmatched))
-    findings += rules.INTEGERS.findings(*integer_pairs(left, right, manner.renames))
+    findings += rules.INTEGERS.findings(*integer_pairs(left, right, options.renames))
     format_names = dict.fromkeys(row["format"] for row in rows)
 
     skipped = _skipped((reference, left), (candidate, right), {entry.name for entry in unmatched})
     skipped += unmeasured_activations(left, right)
     is_complete = not unmatched and not any(entry.unread for entry in skipped)
-    sentences = _evidence(pairs, treated_as, manner, is_complete=is_complete, is_order_inferred=is_order_inferred)
+    sentences = _evidence(pairs, treated_as, options, is_complete=is_complete, is_order_inferred=is_order_inferred)
     run = Run(
         kind=RunKind.COMPARE,
         source=f"{candidate.label} against {reference.label}",
@@ -146,13 +146,13 @@ def compare_sources(
 
 
 def _evidence(
-    pairs: list[TensorPair], treated_as: str, manner: CompareOptions, *, is_complete: bool, is_order_inferred: bool
+    pairs: list[TensorPair], treated_as: str, options: CompareOptions, *, is_complete: bool, is_order_inferred: bool
 ) -> list[str]:
     """The sentences that say what was compared, and what was assumed."""
     size = f"{counted(sum(pair.size for pair in pairs), 'value')} of {counted(len(pairs), 'tensor')}"
     sentences = [
         f"Compared {'all ' if is_complete else ''}{size}.",
-        f"They were {'judged as' if manner.treat_as else 'taken for'} {_MEANINGS[treated_as]}.",
+        f"They were {'judged as' if options.treat_as else 'taken for'} {_MEANINGS[treated_as]}.",
     ]
     if is_order_inferred:
         sentences.append("Neither side keeps their order, so that was inferred from their names and errors.")

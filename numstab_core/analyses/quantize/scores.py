@@ -28,9 +28,8 @@ class LayerGroup:
     sizes: dict[str, int]  # in bytes, in each format that they can be written in, and under KEEP as they are
     harms: dict[str, float]  # estimated, in each of those formats; empty before they are scored
     written_as: dict[str, str] = field(default_factory=dict)  # what stands in for each that does not fit their rows
-    times: dict[str, float] = field(
-        default_factory=dict
-    )  # that each takes: in llama.cpp, or as a share of a graph's in fp32
+    # The time that they take in each format: in llama.cpp, or as a share of a graph's time in fp32.
+    times: dict[str, float] = field(default_factory=dict)
 
     @property
     def takes_a_format(self) -> bool:

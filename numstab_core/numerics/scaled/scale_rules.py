@@ -19,7 +19,7 @@ def is_integer(element: Format) -> bool:
 
 
 class ScaleRule(ABC):
-    """The part of a `Scaled` format that is about its scales. Other code asks it these questions, never its class."""
+    """The part of a `ScaledFormat` that is about its scales. Other code asks it these questions, never its class."""
 
     # The type in which block scales are stored, as torch names it. None is any float type that the writer likes.
     scale_dtype: ClassVar[str | None] = None

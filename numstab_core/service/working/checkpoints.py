@@ -120,8 +120,8 @@ def open_plan(request: OpenPlanRequest, access: Access, progress: Progress) -> A
 def compare(request: CompareRequest, access: Access, progress: Progress) -> Answer:
     reference, reference_stamps = _open_side("reference", request.subject, access, progress)
     candidate, candidate_stamps = _open_side("candidate", request.candidate, access, progress)
-    manner = parse_compare_options(request.computed_in, request.treat_as, request.renames.splitlines())
-    run = compare_sources(reference, candidate, manner, Thresholds(), progress=progress)
+    options = parse_compare_options(request.computed_in, request.treat_as, request.renames.splitlines())
+    run = compare_sources(reference, candidate, options, Thresholds(), progress=progress)
     stamps_by_path = dict(reference_stamps + candidate_stamps)
     files = SourceFiles(stamps=tuple(stamps_by_path.items()), scanned=(run.source,))
     return Answer(request, run.source, files=files, runs={run.source: run})

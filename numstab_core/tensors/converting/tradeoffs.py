@@ -109,7 +109,7 @@ def format_costs(table: pd.DataFrame, formats: Collection[str], sensitivity: Sen
         format = parse_target(name)
         rows = table.loc[table["format"] == name, ["sqnr_db", "overflow", "inf", "bytes_after"]]
         error = 10 ** (-rows["sqnr_db"].to_numpy() / 10) * count / count.sum()
-        if sensitivity:  # a tensor that was not weighed can only be cast where that is exact
+        if sensitivity:  # a tensor whose harm is not known can only be cast where that is exact
             harms = np.array([sensitivity.harms.get(tensor, {}).get(name, math.inf) for tensor in names])
             error = np.where(error == 0, 0.0, harms)
         lost = (rows["overflow"] > 0) | ((rows["inf"] > 0) & (not format.has_infinity)) | rows["sqnr_db"].isna()

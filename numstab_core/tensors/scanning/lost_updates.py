@@ -65,8 +65,7 @@ def _states(checkpoint: Checkpoint) -> Iterator[_AdamState]:
 def estimate(
     checkpoint: Checkpoint, labels: dict[str, TensorLabel], owners: dict[str, str]
 ) -> tuple[LostUpdateShares, str]:
-    """Estimate the share of each weight's updates that a 16-bit format would lose. Returns them with a note for the
-    evidence.
+    """Estimate the share of each weight's updates that a 16-bit format would lose. Also returns a note.
 
     A weight whose state `owners` does not name is tried with the states of all weights of its shape. That is sound,
     since Adam's updates are of about one size in any layer.

@@ -293,7 +293,7 @@ class PrecisionTracker:
 
 
 def _pair(name: str, reference: Any, value: Any) -> TensorPair:
-    """Wrap two arrays as a Pair. Raises NumstabError unless both are floating-point and of one shape."""
+    """Wrap two arrays as a TensorPair. Raises NumstabError unless both are floating-point and of one shape."""
     tensors = []
     for side, given in (("reference", reference), ("value", value)):
         entry = entry_for(name, given if is_torch_tensor(given) else as_array(given))
