@@ -1,12 +1,15 @@
 """A deferred weight gives what the converted copy would, and its source is never touched."""
 
+from copy import deepcopy
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import numstab_core as ns
-from numstab_core.backends.torch.lazy_tensors import LazyTensor, extremes, in_memory, lazy_tensor
+from numstab_core.backends.torch.kept_weights import KeptWeights
+from numstab_core.backends.torch.lazy_tensors import LazyTensor, Placement, extremes, in_memory, lazy_tensor
 
 X = torch.randn(5, 600, generator=torch.manual_seed(0))
 USES = {
@@ -77,3 +80,54 @@ class RescalingOnce(nn.Linear):
 def test_each_run_starts_from_the_same_weights(outputs, recipe):
     for inputs in (X, list(X)):
         assert ns.trace(RescalingOnce(600, outputs), inputs, recipe=recipe).details["output"]["sqnr_db"] > 60
+
+
+VIEWS = {
+    "diagonal": lambda w: w.diagonal(),
+    "squeeze": lambda w: w[None].squeeze(),
+    "unfold": lambda w: w.unfold(0, 2, 2),
+    "unsafe_chunk": lambda w: w.unsafe_chunk(2)[1],
+    "unsafe_split_with_sizes": lambda w: w.unsafe_split_with_sizes([6, 250])[1],
+    "as_strided": lambda w: w.as_strided((2, 2), (1, 1), 3),
+    "as bits": lambda w: w.view(torch.int16),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_any_view_has_the_values_of_a_copy_and_refuses_to_be_written_to(view, dtype):
+    source = torch.randn(257, 256, generator=torch.manual_seed(0))[1:]
+    original = source.clone()
+    weight = lazy_tensor(source, dtype, Placement(kept=KeptWeights(room=1 << 20)))
+    assert torch.equal(view(weight) * 0.5, view(original.to(dtype)) * 0.5)
+    with pytest.raises(ns.NumstabError, match="modifies its own weights"):
+        view(weight).zero_()
+    assert torch.equal(source, original)
+    assert torch.equal(weight + 0, original.to(dtype))
+
+
+class WritesThroughAView(nn.Module):
+    def __init__(self, view):
+        super().__init__()
+        self.layer = nn.Linear(256, 256)
+        self.view = view
+
+    def forward(self, x):
+        self.view(self.layer.weight.data).fill_(60_000)
+        return self.layer(x)
+
+
+@pytest.mark.parametrize("view", ["diagonal", "unsafe_chunk"])
+def test_an_overflow_is_found_though_it_comes_of_a_write_through_a_view(view):
+    torch.manual_seed(0)
+    model, x = WritesThroughAView(VIEWS[view]), 2 + torch.rand(8, 256)
+    weight = model.layer.weight.detach().clone()
+    assert deepcopy(model)(x).isfinite().all()
+    assert deepcopy(model).half()(x.half()).isinf().any()
+    assert ns.trace(model, x, "fp16").verdict == "unsafe"
+    assert torch.equal(model.layer.weight, weight)
+
+
+def test_a_write_that_cannot_be_followed_gets_no_verdict():
+    with pytest.raises(ns.NumstabError, match="modifies its own weights"):
+        ns.trace(WritesThroughAView(VIEWS["as_strided"]), 2 + torch.rand(8, 256), "fp16")

@@ -14,16 +14,19 @@ from numstab_core.backends.torch.kept_weights import KeptWeights
 from numstab_core.backends.torch.private import COPY_OP, empty_wrapper, tree_map, written_arguments
 from numstab_core.base.errors import NumstabError
 
-FEWEST_LAZY_ELEMENTS = 1 << 16  # elements; a smaller weight is cheaper to copy once
+FEWEST_LAZY_ELEMENTS = 1 << 16  # a smaller weight is cheaper to copy once
 _PIECE = 1 << 19  # elements; in fp32 they stay in the cache, and the allocator reuses their memory
 _FEWEST_ROWS = 256  # in a piece; fewer would starve the matmul
 _MOST_ROWS_OF_A_SHORT_INPUT = 256  # with more, converting a weight anew is little beside the product
 
 ATEN = torch.ops.aten
+# The views that can be taken of the source. torch does not declare the "unsafe" ones to be views, but they are.
 _VIEWS = {
     ATEN.alias.default, ATEN.detach.default, ATEN.view.default, ATEN.expand.default, ATEN.t.default,
     ATEN.transpose.int, ATEN.permute.default, ATEN.select.int, ATEN.slice.Tensor, ATEN.unsqueeze.default,
     ATEN.squeeze.dim, ATEN.split.Tensor, ATEN.split_with_sizes.default, ATEN.unbind.int,
+    ATEN.squeeze.default, ATEN.squeeze.dims, ATEN.diagonal.default, ATEN.unfold.default, ATEN.unsafe_split.Tensor,
+    ATEN.unsafe_split_with_sizes.default,
 }  # fmt: skip
 
 PendingConversion = torch.dtype | Callable[[Tensor], Tensor]  # a cast, or a product with a positive number
@@ -64,7 +67,7 @@ class LazyTensor(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        new = value if isinstance(value, LazyTensor) else LazyTensor(value.detach(), [], Placement(value.device))
+        new = value if isinstance(value, LazyTensor) else _read_only(value.detach())
         Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
         self.source, self.steps, self.placement = new.source, new.steps, new.placement
 
@@ -105,7 +108,10 @@ class LazyTensor(Tensor):
         result = _without_a_copy(func, args, kwargs)
         if result is not None:
             return result
-        args, kwargs = tree_map(partial(in_memory, copy=True) if func.is_view else _for_reading, (args, kwargs))
+        if func.is_view:  # of a copy, in which a write would be lost. A LazyTensor refuses one, but cannot be complex.
+            args, kwargs = tree_map(partial(in_memory, copy=True), (args, kwargs))
+            return tree_map(lambda view: view if view.is_complex() else _read_only(view), func(*args, **kwargs))
+        args, kwargs = tree_map(_for_reading, (args, kwargs))
         return func(*args, **kwargs)
 
 
@@ -126,6 +132,10 @@ def in_memory(value: Any, copy: bool = False) -> Any:
     if not isinstance(value, LazyTensor):
         return value
     return value.converted(value.source.clone() if copy and not value.steps else value.source)
+
+
+def _read_only(values: Tensor) -> LazyTensor:
+    return LazyTensor(values, [], Placement(values.device))
 
 
 def _for_reading(value: Any) -> Any:
@@ -182,7 +192,7 @@ def _without_a_copy(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> A
         return tree_map(lambda view: LazyTensor(view, weight.steps, weight.placement), views)
     if func is ATEN.embedding.default:
         return weight.converted(func(weight.source, args[1].to(weight.source.device), *args[2:], **kwargs))
-    if not _is_dense(weight.source):
+    if not (weight.is_floating_point() and _is_dense(weight.source)):
         return None
     if func is COPY_OP:
         dtype, device = kwargs.get("dtype", weight.dtype), kwargs.get("device", weight.device)
@@ -213,7 +223,7 @@ def _product(bias: Tensor | None, x: Tensor, matrix: Tensor) -> Tensor | None:
 
 
 def _product_in_pieces(bias: Tensor | None, x: Tensor, matrix: LazyTensor) -> Tensor:
-    """The matrix is converted a piece at a time."""
+    """`x @ matrix + bias`, with the matrix converted a piece at a time."""
     result = x.new_empty(len(x), matrix.shape[1])
     if matrix.stride(0) == 1:  # its columns lie together
         for columns, piece in _pieces(matrix, matrix.source.T):
