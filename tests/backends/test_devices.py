@@ -46,3 +46,20 @@ def test_weights_stay_on_the_host_until_an_op_on_fake_cuda_tensors_needs_them():
         logits = nn.functional.linear(nn.functional.embedding(tokens, weight), weight)
     assert (logits.device.type, logits.dtype, logits.shape) == ("cuda", torch.float16, (3, 512))
     assert (weight.is_cuda, weight.source is stored) == (True, True)
+
+
+def test_a_cpu_multiplies_in_fp32_whatever_the_caller_has_allowed_and_the_caller_gets_that_back():
+    backends = (torch.backends.mkldnn.matmul, torch.backends.mkldnn.conv, torch.backends.mkldnn.rnn)
+    before = [backend.fp32_precision for backend in backends]
+    seen = set()
+    model = nn.Linear(4, 4)
+    model.register_forward_hook(lambda *_: seen.update(backend.fp32_precision for backend in backends))
+    try:
+        for backend in backends:
+            backend.fp32_precision = "bf16"
+        ns.trace(model, torch.ones(2, 4), "bf16")
+        assert seen == {"ieee"}
+        assert [backend.fp32_precision for backend in backends] == ["bf16"] * 3
+    finally:
+        for backend, setting in zip(backends, before, strict=True):
+            backend.fp32_precision = setting

@@ -57,9 +57,28 @@ def tf32_set(allowed: bool) -> Iterator[None]:
 
 
 @contextmanager
+def _onednn_in_fp32() -> Iterator[None]:
+    """Stops a CPU from multiplying fp32 in bf16 or TF32, as `set_float32_matmul_precision("medium")` lets it."""
+    mkldnn: Any = torch.backends.mkldnn
+    before = [(backend, backend.fp32_precision) for backend in (mkldnn.matmul, mkldnn.conv, mkldnn.rnn)]
+    for backend, _ in before:
+        backend.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for backend, setting in before:
+            backend.fp32_precision = setting
+
+
+@contextmanager
 def switches_off() -> Iterator[None]:
-    """Turns autocast and TF32 off for a while, on every device, as they are for a reference."""
-    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False), tf32_set(False):
+    """Turns autocast and narrower products off for a while, on every device, as they are for a reference."""
+    with (
+        torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False),
+        tf32_set(False),
+        _onednn_in_fp32(),
+    ):
         yield
 
 
