@@ -10,7 +10,7 @@ from numstab_core.engine.executable import BackwardRecording, Raised
 from numstab_core.engine.judgement import OpTrace
 from numstab_core.engine.ops.op_records import GradientKey, GradientRecord, OpRecord, leaf_difference
 from numstab_core.engine.tracing.bisection import tipping_op
-from numstab_core.engine.tracing.op_findings import OpExplainer
+from numstab_core.engine.tracing.cause_findings import CauseExplainer
 from numstab_core.models.tasks.task import Task
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.measures import difference_measures, value_measures
@@ -62,7 +62,9 @@ def trace_backward(
     measures = difference_measures(leaf_difference(gradients), traced.baseline.model.reference_format, format)
     return BackwardPass(
         gradients=with_types,
-        finding=gradient_finding(gradients, OpExplainer(run), thresholds, find_trigger) if run.outcome.scored else None,
+        finding=gradient_finding(gradients, CauseExplainer(run), thresholds, find_trigger)
+        if run.outcome.scored
+        else None,
         score=GradientScore(measures["sqnr_db"]),
         scales=_loss_scales(with_types, format, forward_overflow),
     )

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from numstab_core.engine.ops.op_records import GradientKey, GradientRecord, OpRecord, gradient_name, leaf_difference
-from numstab_core.engine.tracing.op_findings import OpExplainer
+from numstab_core.engine.tracing.cause_findings import CauseExplainer
 from numstab_core.numerics.difference import Difference
 from numstab_core.numerics.measures import sqnr_db
 from numstab_core.numerics.summary import ValueStatistics
@@ -15,7 +15,7 @@ FindTrigger = Callable[[GradientKey], OpRecord | None]  # the op whose rounding 
 
 
 def gradient_finding(
-    gradients: list[GradientRecord], explainer: OpExplainer, thresholds: Thresholds, find_trigger: FindTrigger
+    gradients: list[GradientRecord], explainer: CauseExplainer, thresholds: Thresholds, find_trigger: FindTrigger
 ) -> Finding | None:
     """The first thing that goes wrong on the way back, if it reaches a parameter or an input."""
     leaves = [gradient for gradient in gradients if gradient.is_leaf]
@@ -30,7 +30,7 @@ def _is_finite(values: ValueStatistics) -> bool:
 
 
 def _non_finite_gradient(
-    gradients: list[GradientRecord], in_reference: bool, explainer: OpExplainer, find_trigger: FindTrigger
+    gradients: list[GradientRecord], in_reference: bool, explainer: CauseExplainer, find_trigger: FindTrigger
 ) -> Finding:
     """The finding for the first gradient that is NaN or infinite, in the reference or else in the candidate."""
     statistics = [gradient.reference if in_reference else gradient.values for gradient in gradients]
@@ -54,7 +54,9 @@ def _non_finite_gradient(
     return rules.BROKEN_GRADIENT.choose(case)
 
 
-def _noisy_gradient(gradients: list[GradientRecord], explainer: OpExplainer, thresholds: Thresholds) -> Finding | None:
+def _noisy_gradient(
+    gradients: list[GradientRecord], explainer: CauseExplainer, thresholds: Thresholds
+) -> Finding | None:
     """The finding for the first gradient that is too noisy, if those of the parameters and inputs are."""
 
     def decibels(difference: Difference) -> float:

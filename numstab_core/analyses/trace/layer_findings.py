@@ -30,7 +30,7 @@ _Change = tuple[str, Precision]  # a remedy to try: in words, and as it is run
 
 
 class LayerExplainer:
-    """Makes the findings about the layers in a trace of a quantisation scheme, as `Explainer` does for other ops.
+    """Makes the findings about the layers in a trace of a quantisation scheme, as `CauseExplainer` does for other ops.
 
     `measure` runs the model under another precision, which is how each remedy is tried. `can_be_written` says whether
     `quantize` takes the model.
