@@ -13,6 +13,7 @@ from numstab_core.backends.torch.diffusion.autoencoder import PICTURE
 from numstab_core.engine.batch_metrics import pool_batches
 from numstab_core.engine.evaluate import Evaluation
 from numstab_core.engine.executable import Raised
+from numstab_core.engine.tracing.worst_batches import NEARLY_AS_BAD
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.models.tasks.diffusion import DiffusionTask, call_of, drift, timestep_of
 from numstab_core.results.details import DenoisingStep, DiffusionDetails, PicturePair
@@ -20,7 +21,6 @@ from numstab_core.results.details import DenoisingStep, DiffusionDetails, Pictur
 Picture = NDArray[Any]  # rows, columns and colours, from 0 to 1
 
 _SHOWN_SIDE = 256  # pixels
-_NEARLY_AS_BAD = 0.5  # of the worst harm
 
 
 def diffusion_details(model: LoadedModel, evaluation: Evaluation) -> DiffusionDetails | None:
@@ -58,7 +58,7 @@ def _decoded_pictures(model: LoadedModel, task: DiffusionTask, evaluation: Evalu
     of_vae = [index for index, batch in enumerate(batches) if "latents" in batch.kwargs]
     if not of_vae:
         return None
-    least_harm = _NEARLY_AS_BAD * max(harms[index] for index in of_vae)
+    least_harm = NEARLY_AS_BAD * max(harms[index] for index in of_vae)
     worst = (index for index in of_vae if harms[index] >= least_harm)
     index = min(worst, key=lambda index: abs(task.side_of(batches[index]) - _SHOWN_SIDE))
     (reference,), (candidate,) = (side.run([batches[index]]) for side in (evaluation.reference, evaluation.candidate))

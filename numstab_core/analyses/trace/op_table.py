@@ -30,7 +30,7 @@ _NOISE_WITHOUT_ROUNDING = 1e-15  # relative to the signal; about that of fp32
 
 
 def trace_table(
-    trial: TracedRun,
+    run: TracedRun,
     blame: Blame,
     gradients: list[tuple[GradientRecord, OpType]],
     findings: list[Finding],
@@ -41,8 +41,8 @@ def trace_table(
 
     A row has the verdict of its worst finding. If any finding is serious, every row that a NaN has reached is unsafe.
     """
-    names = row_names(trial.ops)
-    rows = [_op_row(op, trial, blame, reference) | {"name": names[op.key]} for op in trial.ops]
+    names = row_names(run.ops)
+    rows = [_op_row(op, run, blame, reference) | {"name": names[op.key]} for op in run.ops]
     for gradient, op_type in gradients:
         rows.append(_gradient_row(gradient, op_type, reference) | {"name": gradient_name(gradient, names)})
     verdicts: dict[str, Verdict] = {}
@@ -53,8 +53,8 @@ def trace_table(
     for position, row in enumerate(rows):
         without_finding = Verdict.UNSAFE if row["mismatched"] and verdicts else Verdict.SAFE
         row.update(
-            format=trial.precision.name,
-            recipe=trial.precision.recipe,
+            format=run.precision.name,
+            recipe=run.precision.recipe,
             reference=reference.name,
             position=position,
             verdict=verdicts.get(row["name"], without_finding),
@@ -63,20 +63,20 @@ def trace_table(
     return from_rows(rows)
 
 
-def _op_row(op: OpRecord, trial: TracedRun, blame: Blame, reference: Format) -> dict[str, Any]:
+def _op_row(op: OpRecord, run: TracedRun, blame: Blame, reference: Format) -> dict[str, Any]:
     op_error = op.own
     overflows_harmfully = op in blame.overflows
     if op.layer:
         expected_db = _expected_db(op.layer)
-    elif trial.precision.narrow is TF32 and op.inexact:
+    elif run.precision.narrow is TF32 and op.inexact:
         expected_db = plain_rounding_db(TF32)
     else:
         expected_db = plain_rounding_db(op.format)
     row = value_measures(op.values) | difference_measures(op.accumulated, reference, op.format)
     row |= bit_measures(op.sqnr_db, reference, expected_db)
     bits_in = bit_measures(op.sqnr_in_db, reference, expected_db)["bits"]
-    may_reach_output = op.sensitive or not trial.differentiable
-    peak = max([trial.own_peak(op), *(value.peak for value in op.intermediates)]) if may_reach_output else 0.0
+    may_reach_output = op.sensitive or not run.differentiable
+    peak = max([run.own_peak(op), *(value.peak for value in op.intermediates)]) if may_reach_output else 0.0
     own_sqnr = sqnr_db(SumOfSquares(op_error.signal), SumOfSquares(op_error.noise))
     is_mask = infinities_are_mask(op.values, op.site.module, Role.ACTIVATION, running=True)
     if op.layer:

@@ -8,6 +8,7 @@ from numstab_core.base.phrases import counted
 from numstab_core.numerics.formats import FORMATS, FP32, Format
 
 CPU = torch.device("cpu")
+DTYPES_OF_16_BITS = (torch.float16, torch.bfloat16)
 _FORMAT_OF = {getattr(torch, format.dtype.name): format for format in FORMATS.values()}
 
 

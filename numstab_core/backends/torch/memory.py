@@ -111,7 +111,7 @@ def placement_for(model: nn.Module, options: RunOptions, reserved: int = 0) -> P
     return Placement(CPU, KeptWeights(room=min(COPIED_BYTES, free // 4)) if is_small else None)
 
 
-def checked_forecast(label: str, model: nn.Module, batches: Sequence[Batch], effort: RunOptions) -> ResourceForecast:
+def checked_forecast(label: str, model: nn.Module, batches: Sequence[Batch], options: RunOptions) -> ResourceForecast:
     """Forecast what running the model on these batches takes. The model may be on the meta device.
 
     Raises NumstabError, which says what would fit, if there is not enough free memory.
@@ -119,11 +119,11 @@ def checked_forecast(label: str, model: nn.Module, batches: Sequence[Batch], eff
     vision_share = _vision_share(model)
     positions = [_weighted_positions(batch, vision_share) for batch in batches]
     longest = max(positions, default=0)
-    _check_fits(label, model, longest, effort)
+    _check_fits(label, model, longest, options)
     traced = max(longest, min(sum(positions), MOST_POSITIONS))
     return ResourceForecast(
-        bytes=weight_bytes(model, effort) + _activation_bytes(model, traced, effort),
-        seconds=_seconds(model, positions, traced, effort),
+        bytes=weight_bytes(model, options) + _activation_bytes(model, traced, options),
+        seconds=_seconds(model, positions, traced, options),
     )
 
 

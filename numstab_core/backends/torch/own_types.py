@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from numstab_core.backends.torch.devices import format_of_dtype
+from numstab_core.backends.torch.devices import DTYPES_OF_16_BITS, format_of_dtype
 from numstab_core.backends.torch.failures import execute
 from numstab_core.backends.torch.lazy_tensors import FEWEST_LAZY_ELEMENTS, ON_THE_CPU, Placement, in_memory
 from numstab_core.backends.torch.memory import can_copy
@@ -13,8 +13,6 @@ from numstab_core.engine.precision import IN_FP32, Precision, SiteFormats
 from numstab_core.numerics.formats import FP32
 from numstab_core.results.vocabulary import Recipe
 
-_16_BITS = (torch.float16, torch.bfloat16)
-
 
 def _floating_weights(module: nn.Module) -> list[Tensor]:
     return [weight for weight in module.parameters() if weight.is_floating_point()]
@@ -22,7 +20,7 @@ def _floating_weights(module: nn.Module) -> list[Tensor]:
 
 def _narrow_dtype(module: nn.Module) -> torch.dtype | None:
     """The type of its largest 16-bit weight."""
-    narrow = [weight for weight in module.parameters() if weight.dtype in _16_BITS]
+    narrow = [weight for weight in module.parameters() if weight.dtype in DTYPES_OF_16_BITS]
     return max(narrow, key=Tensor.numel).dtype if narrow else None
 
 
@@ -50,7 +48,7 @@ def with_lost_bits_redrawn(module: nn.Module) -> nn.Module:
     has_room = can_copy(module)
 
     def copy(tensor: Tensor) -> Tensor:
-        if tensor.dtype not in _16_BITS or not (has_room or tensor.numel() < FEWEST_LAZY_ELEMENTS):
+        if tensor.dtype not in DTYPES_OF_16_BITS or not (has_room or tensor.numel() < FEWEST_LAZY_ELEMENTS):
             return tensor
         return redrawn(in_memory(tensor).float(), tensor.dtype, generator)
 

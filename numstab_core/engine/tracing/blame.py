@@ -44,20 +44,20 @@ class Blame:
     explained: float = 1.0  # the share of the output's real harm that the ops' harms add up to
 
 
-def assign_blame(trial: TracedRun, acceptable: bool, experiment: Experiment) -> Blame:
+def assign_blame(run: TracedRun, acceptable: bool, experiment: Experiment) -> Blame:
     """Finds the ops behind a traced run's error, from their estimated harms and a few experiments.
 
     `acceptable` says that the error is small enough to leave unexplained, which saves a bisection.
     """
-    ops, outcome = trial.ops, trial.outcome
-    if _raised_without_warning(trial) or outcome.status is Status.REFERENCE_NOT_FINITE:
+    ops, outcome = run.ops, run.outcome
+    if _raised_without_warning(run) or outcome.status is Status.REFERENCE_NOT_FINITE:
         return Blame()
     overflows = harmful_overflows(ops, outcome, experiment)
     if not outcome.scored:
-        return _blame_for_failure(trial, overflows, experiment)
+        return _blame_for_failure(run, overflows, experiment)
 
     inexact = _inexact_ops(ops)
-    if trial.differentiable or overflows:
+    if run.differentiable or overflows:
         harms = {op: op.own.harm for op in ops if op.sensitive and op.own.harm}
         harms |= {op: _NEGLIGIBLE_HARM for op in overflows if op not in harms}
         measured = _measured_harms(harms, overflows, experiment)
@@ -83,13 +83,13 @@ def assign_blame(trial: TracedRun, acceptable: bool, experiment: Experiment) -> 
     )
 
 
-def _raised_without_warning(trial: TracedRun) -> bool:
+def _raised_without_warning(run: TracedRun) -> bool:
     """Whether the run raised though nothing had gone wrong before, so that no earlier op can be the cause."""
-    if trial.outcome.status is not Status.RAISED:
+    if run.outcome.status is not Status.RAISED:
         return False
-    if trial.raised and trial.raised.follows_rounding:
+    if run.raised and run.raised.follows_rounding:
         return False
-    return not any(op.accumulated.mismatched for op in trial.ops)
+    return not any(op.accumulated.mismatched for op in run.ops)
 
 
 def _inexact_ops(ops: list[OpRecord]) -> list[OpRecord]:
@@ -97,10 +97,10 @@ def _inexact_ops(ops: list[OpRecord]) -> list[OpRecord]:
     return [op for op in ops if op.inexact and op.counterpart]
 
 
-def _blame_for_failure(trial: TracedRun, overflows: list[OpRecord], experiment: Experiment) -> Blame:
+def _blame_for_failure(run: TracedRun, overflows: list[OpRecord], experiment: Experiment) -> Blame:
     """Blames a run that has no score. No error can be weighed there, so the first cause takes all the blame."""
-    before_overflow = trial.ops[: trial.ops.index(overflows[0])] if overflows else trial.ops
-    trigger = tipping_op(_inexact_ops(before_overflow), lambda chosen: _fails_alike(experiment(chosen), trial.outcome))
+    before_overflow = run.ops[: run.ops.index(overflows[0])] if overflows else run.ops
+    trigger = tipping_op(_inexact_ops(before_overflow), lambda chosen: _fails_alike(experiment(chosen), run.outcome))
     if trigger:
         return Blame(overflows=overflows, trigger=trigger, shares={trigger: 1.0}, measured={trigger})
     return Blame(overflows=overflows, shares=dict.fromkeys(overflows[:1], 1.0))

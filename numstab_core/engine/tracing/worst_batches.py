@@ -9,7 +9,7 @@ from numstab_core.results.slices import OutputSlice
 MOST_TRACED = 3  # batches that are picked for their harm
 MOST_POSITIONS = 1024  # tokens or patches in those together, unless one alone has more
 _COMPARABLE = 0.01  # of the worst batch's harm. A sounder batch would only blur the cause.
-_NEARLY_AS_BAD = 0.5  # of that harm
+NEARLY_AS_BAD = 0.5  # of that harm
 
 
 def worst_batches(evaluation: Evaluation, headroom_bits: float, focus: OutputSlice | None = None) -> list[int]:
@@ -51,7 +51,7 @@ def worst_batches(evaluation: Evaluation, headroom_bits: float, focus: OutputSli
 
 def _most_harmful(by_harm: Sequence[int], harms: Sequence[float], sizes: Sequence[int]) -> list[int]:
     """The first few of these indices that fit in one trace. A very large batch gives way to one nearly as bad."""
-    nearly_as_bad = [index for index in by_harm if harms[index] >= _NEARLY_AS_BAD * harms[by_harm[0]]]
+    nearly_as_bad = [index for index in by_harm if harms[index] >= NEARLY_AS_BAD * harms[by_harm[0]]]
     first = next((index for index in nearly_as_bad if sizes[index] <= MOST_POSITIONS), by_harm[0])
     chosen = [first]
     for index in [index for index in by_harm if index != first][: MOST_TRACED - 1]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from numstab_core.backends.torch.interception.intercept import Call, Interceptor
-from numstab_core.backends.torch.interception.products import CacheUses, WeightUse, WeightUses
+from numstab_core.backends.torch.interception.products import CacheUses, WeightOperand, WeightUses
 from numstab_core.engine.ops import op_names
 from numstab_core.engine.precision import WeightLayout
 from numstab_core.numerics.scaled.grid import Range
@@ -63,14 +63,14 @@ def extended(known: Range | None, values: Tensor) -> Range:
     return min(low, float(least)), max(high, float(most))
 
 
-def _is_factor(call: Call, use: WeightUse) -> bool:
+def _is_factor(call: Call, use: WeightOperand) -> bool:
     """Whether the op multiplies by the weight as by a matrix. It does not by a bias or a learned query."""
     if call.op in op_names.RECURRENT or call.op in ("einsum", "tensordot"):
         return use.weight.dim() in (2, 3)
     return use.inputs is not None and (call.op in op_names.CONVOLUTIONS or use.weight.dim() in (2, 3))
 
 
-def _layout(call: Call, use: WeightUse) -> WeightLayout:
+def _layout(call: Call, use: WeightOperand) -> WeightLayout:
     """How the weight is laid out, as shown by the axis along which the op sums."""
     if call.op in op_names.CONVOLUTIONS:
         return WeightLayout.COLUMNS if "transpose" in call.op else WeightLayout.ROWS

@@ -32,8 +32,8 @@ class Factor:
 
 
 @dataclass(frozen=True)
-class WeightUse:
-    """One use of a layer's weight by an op."""
+class WeightOperand:
+    """A layer's weight as one op uses it."""
 
     name: str
     weight: Tensor  # all of it, of which the operand may be a view
@@ -68,7 +68,7 @@ class WeightUses:
             storage: sharers for storage, sharers in by_storage.items() if any(p.name in names for p in sharers)
         }
 
-    def in_call(self, call: Call) -> list[WeightUse]:
+    def in_call(self, call: Call) -> list[WeightOperand]:
         """The call's uses of the weights. Taking a view of a weight is no use."""
         if not self._names or call.in_place:
             return []
@@ -91,9 +91,9 @@ class WeightUses:
         return next((parameter for parameter in candidates if parameter.name in self._names), None)
 
 
-def _use(call: Call, name: str, weight: Tensor, position: int, is_computed: bool = False) -> WeightUse:
+def _use(call: Call, name: str, weight: Tensor, position: int, is_computed: bool = False) -> WeightOperand:
     inputs, output_axis = _other_factor(call, position)
-    return WeightUse(name, weight, place=position, inputs=inputs, output_axis=output_axis, is_computed=is_computed)
+    return WeightOperand(name, weight, place=position, inputs=inputs, output_axis=output_axis, is_computed=is_computed)
 
 
 def computed_weight(call: Call) -> str:
@@ -155,7 +155,7 @@ class CacheUses:
         return {KEYS: Factor(right, -2)} if self._products[module_call] % 2 else {VALUES: Factor(right, -1)}
 
 
-def experts_of(call: Call, use: WeightUse, rows: int) -> Tensor:
+def experts_of(call: Call, use: WeightOperand, rows: int) -> Tensor:
     """For each row of a product's inputs, which of the weight's matrices it meets."""
     if call.op == "grouped_mm":
         ends = next(tensor for tensor in tensors_in((call.args, call.kwargs)) if not tensor.is_floating_point())

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from numstab_core.backends.torch.interception.block_calls import ReferenceValue
 from numstab_core.backends.torch.interception.intercept import Call
 from numstab_core.backends.torch.interception.keeping import ValueKeeper
-from numstab_core.backends.torch.interception.products import WeightUse, WeightUses, experts_of
+from numstab_core.backends.torch.interception.products import WeightOperand, WeightUses, experts_of
 from numstab_core.backends.torch.interception.reference import RecordedReference
 from numstab_core.backends.torch.layer_discovery import by_token
 from numstab_core.backends.torch.tree import tensors_in
@@ -179,7 +179,7 @@ class ProductKeeper(ValueKeeper):
     ) -> None:
         super().__init__(model, device, differentiate, 2 * room)  # its few gradients leave their room to the values
         self._weights = WeightUses(model, names)
-        self.products: list[tuple[OpKey, WeightUse, ReferenceValue, Tensor]] = []  # with each row's matrix
+        self.products: list[tuple[OpKey, WeightOperand, ReferenceValue, Tensor]] = []  # with each row's matrix
 
     def handle(self, call: Call) -> Any:
         for use in self._weights.in_call(call):

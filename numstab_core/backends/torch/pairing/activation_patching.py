@@ -50,14 +50,14 @@ class EarlyStopError(Exception):
     """Ends a run early, once the last module that was asked about has ended."""
 
 
-TensorPlace = tuple[CallKey, int | None]  # a call in the reference, and one of its results, or with None its input
+CallTensor = tuple[CallKey, int | None]  # a call in the reference, and one of its results, or with None its input
 
 
 @dataclass
 class TensorComparison:
     """One of the candidate's tensors, compared with the reference's."""
 
-    place: TensorPlace
+    place: CallTensor
     difference: Difference
     how: str = ""  # a sentence on the pattern of the difference, if it has one
     maker: Any = None  # the op that made it, if ops are being followed
@@ -81,7 +81,7 @@ class ModulePair:
     module_class: str  # the candidate's
     values: ValueStatistics  # of the candidate's first result
     stands_in: bool  # the reference's result can take the place of its own as it is
-    checks: dict[TensorPlace, TensorComparison] = field(default_factory=dict)
+    checks: dict[CallTensor, TensorComparison] = field(default_factory=dict)
     other_masks: list[str] = field(default_factory=list)  # arguments that already differ
     calls: int = 0  # of the candidate's module, which has several if it runs step by step
     harm: float = 0.0  # what its error costs the output, estimated, if gradients were given
@@ -136,24 +136,23 @@ class _Patch(NamedTuple):
 
 
 class ActivationPatcher(ModuleHooks):
-    """Compares each module's input and results with its partner's in `tape`, and goes on with the partner's.
+    """Compares each module's input and results with its partner's in `cache`, and goes on with the partner's.
 
     What a module then gets wrong is its own doing. `diff` runs a candidate under it, and reads `pairings` afterwards.
     `mask` says which tokens are no padding. With `until`, the run ends once those calls of the reference are paired.
     """
 
     def __init__(
-        self, tape: ActivationCache, partners: Partners, mask: Tensor | None, until: Collection[CallKey] = ()
+        self, cache: ActivationCache, partners: Partners, mask: Tensor | None, until: Collection[CallKey] = ()
     ) -> None:
-        super().__init__(tape.results_of)
-        self.pairings: dict[
-            CallKey, ModulePair
-        ] = {}  # by the reference's call, in the order of ending: innermost first
+        super().__init__(cache.results_of)
+        # By the reference's call, in the order of ending: innermost first.
+        self.pairings: dict[CallKey, ModulePair] = {}
         self.found: dict[CallKey, CallKey] = {}  # the reference's call for each one that was paired by its values
         self.shapes: dict[str, list[torch.Size]] = defaultdict(list)  # of each module's first result, call by call
         self.maker_of: Callable[[Tensor], Any] = lambda tensor: None
         self.gradient_of: Callable[[CallKey], Tensor | None] = lambda key: None
-        self._cache = tape
+        self._cache = cache
         self._partners = partners
         self._mask = mask
         self._awaited = set(until)
@@ -276,7 +275,7 @@ class ActivationPatcher(ModuleHooks):
             by_channel = effects.nan_to_num(0, 0, 0).reshape(-1, *actual.shape[-1:]).sum(0)
             pairing.harm = float(by_channel.square().sum())
 
-    def _patch(self, place: TensorPlace, expected: Tensor, actual: Tensor, window: AlignTensors) -> _Patch | None:
+    def _patch(self, place: CallTensor, expected: Tensor, actual: Tensor, window: AlignTensors) -> _Patch | None:
         """Compares a tensor with the reference's, and makes its replacement. None if the two cannot be lined up."""
         version, source = self._replacements.get(actual, (None, None))
         was_only_handed_on = source is expected and version == version_of(actual)

@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from numstab_core.backends.torch.devices import DTYPES_OF_16_BITS
 from numstab_core.backends.torch.interception.intercept import Call, Interceptor
 from numstab_core.backends.torch.pairing.activation_cache import likeness_db, sample_of
 from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.engine.module_names import inside
 from numstab_core.results.sites import Site
-
-_NARROW = (torch.float16, torch.bfloat16)
 
 
 @dataclass(eq=False)
@@ -47,12 +46,14 @@ class ForceWide(Interceptor):
 
     def handle(self, call: Call) -> Any:
         arguments = (*call.args, *call.kwargs.values())
-        names_narrow_type = any(value in _NARROW for value in arguments if isinstance(value, torch.dtype))
+        names_narrow_type = any(value in DTYPES_OF_16_BITS for value in arguments if isinstance(value, torch.dtype))
         is_narrow_cast = call.op in ("half", "bfloat16")
-        narrows = names_narrow_type or is_narrow_cast or any(operand.dtype in _NARROW for operand in call.operands)
+        narrows = (
+            names_narrow_type or is_narrow_cast or any(operand.dtype in DTYPES_OF_16_BITS for operand in call.operands)
+        )
         self.has_narrowed |= narrows or torch.is_autocast_enabled("cpu")
         if narrows and not call.in_place:
-            call = call.mapped(self._widened, dict.fromkeys(_NARROW, self._wide))
+            call = call.mapped(self._widened, dict.fromkeys(DTYPES_OF_16_BITS, self._wide))
         if torch.is_autocast_enabled("cpu"):
             self.autocast = torch.get_autocast_dtype("cpu")
             with torch.autocast("cpu", enabled=False):
@@ -66,7 +67,7 @@ class ForceWide(Interceptor):
         return result
 
     def _widened(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self._wide) if tensor.dtype in _NARROW else tensor
+        return tensor.to(self._wide) if tensor.dtype in DTYPES_OF_16_BITS else tensor
 
     def _record(self, call: Call, result: Any) -> None:
         """Record the call. A view is no op of its own, so its values count as those of its source's op."""

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 from torch import Tensor, nn
 
 from numstab_core.backends.torch.interception.intercept import Call
-from numstab_core.backends.torch.interception.products import CacheUses, Factor, WeightUse, WeightUses
+from numstab_core.backends.torch.interception.products import CacheUses, Factor, WeightOperand, WeightUses
 from numstab_core.backends.torch.layer_discovery import by_token, rows_first
 from numstab_core.backends.torch.lazy_tensors import LazyTensor, in_memory, offset_of
 from numstab_core.engine.precision import LayerFormats, Operand, Precision, WeightLayout
@@ -29,7 +29,7 @@ class RoundedCall:
 
     call: Call  # with all that is quantised rounded
     weights_only: Call  # with the activations left as they were
-    use: WeightUse | None  # None for attention
+    use: WeightOperand | None  # None for attention
     activations: dict[Factor, Operand]  # the format of each one that was rounded
 
 
@@ -69,7 +69,7 @@ class LayerRounder:
             activations=activations,
         )
 
-    def _weight(self, use: WeightUse, call: Call, formats: LayerFormats) -> Tensor:
+    def _weight(self, use: WeightOperand, call: Call, formats: LayerFormats) -> Tensor:
         """The same view of the rounded weight as the call has of the weight itself."""
         if use.is_computed:
             return rounded_weight(use.weight.contiguous(), formats)

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from numstab_core.backends.torch.devices import DTYPES_OF_16_BITS
 from numstab_core.backends.torch.interception.intercept import Call
 from numstab_core.backends.torch.precision import running_totals
 from numstab_core.engine.ops import op_names
 from numstab_core.rules.running.device_notes import Kernel
 
-_16_BITS = (torch.float16, torch.bfloat16)
 # A CPU's kernels for these round a sum or a product on the way, which CUDA's hold in fp32.
 _ROUNDED_INSIDE_ON_A_CPU = op_names.TRANSPOSED_CONVOLUTIONS | op_names.names(
     "prod log_softmax special_log_softmax nll_loss_nd cross_entropy_loss adaptive_avg_pool3d grid_sampler"
@@ -24,7 +24,7 @@ def devices_may_differ(call: Call) -> bool:
 
 def _rounds_a_number(call: Call) -> bool:
     """Whether the call adds a Python number that its type cannot hold. A CPU rounds that first, and CUDA does not."""
-    if call.op not in ("add", "sub", "rsub") or not call.operands or call.operands[0].dtype not in _16_BITS:
+    if call.op not in ("add", "sub", "rsub") or not call.operands or call.operands[0].dtype not in DTYPES_OF_16_BITS:
         return False
     numbers = [float(value) for value in (*call.args, *call.kwargs.values()) if type(value) in (int, float)]
     return bool(numbers) and torch.tensor(numbers, dtype=call.operands[0].dtype, device="cpu").tolist() != numbers
@@ -38,7 +38,7 @@ def run_on_worse_device(call: Call) -> tuple[Any, Kernel | None]:
     before = call.detached()
     result = call.run()
     on_cpu = call.value(result)
-    if on_cpu is None or on_cpu.dtype not in _16_BITS or on_cpu.layout != torch.strided:
+    if on_cpu is None or on_cpu.dtype not in DTYPES_OF_16_BITS or on_cpu.layout != torch.strided:
         return result, None
     with torch.no_grad():
         wide = before.mapped(Tensor.float, {on_cpu.dtype: torch.float32})
