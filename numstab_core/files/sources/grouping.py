@@ -22,7 +22,8 @@ LOADED_NAMES = (
 )
 _MODEL_FILES = (
     "*config.json",
-    "model*.safetensors*",
+    "*.safetensors*",
+    "*tokens*.json",
     "*pytorch_model*",
     PIPELINE_INDEX,
     "adapter_model.*",
