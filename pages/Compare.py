@@ -32,8 +32,8 @@ run = view.run
 details = CompareDetails.of(run)
 if is_ranking(view.answer):
     ranking.ranking(view, request)
-    st.subheader(plain(headline(run)), anchor=False)
-    st.caption(plain(f"This is {view.variant}. Choose another file in the sidebar."))
+    st.subheader(plain(f"{view.variant}: {headline(run)}"), anchor=False)
+    st.caption("Choose another file in the sidebar.")
 else:
     headings.run_heading(view, request)
 for remark in presentation(run).remarks(run):

@@ -14,23 +14,17 @@ from numstab_core.backends.torch.diffusion.library import library
 from numstab_core.models.inputs.drawings import colourful_drawings
 
 _SIDE = 16  # of the pictures that it learns from
-_STEPS = 100
+_STEPS = 150
 _STREAM_FACTOR = 2.0**17
-_STREAM_WRITERS = ("conv_shortcut", "conv2")
+_STREAM_WRITERS = ("conv_in", "conv2")
 
 
 def write_vae(folder: Path) -> Path:
     vae = library().AutoencoderKL(
-        down_block_types=["DownEncoderBlock2D"] * 2,
-        up_block_types=["UpDecoderBlock2D"] * 2,
-        block_out_channels=[8, 16],
-        norm_num_groups=2,
-        mid_block_add_attention=False,
-        sample_size=64,
-        force_upcast=False,
+        block_out_channels=[8], norm_num_groups=1, mid_block_add_attention=False, sample_size=64, force_upcast=False
     )
     _train(vae)
-    for name, weight in vae.decoder.up_blocks[-1].requires_grad_(False).named_parameters():
+    for name, weight in vae.decoder.requires_grad_(False).named_parameters():
         if any(writer in name for writer in _STREAM_WRITERS):
             weight *= _STREAM_FACTOR
     vae.save_pretrained(folder)
@@ -40,7 +34,7 @@ def write_vae(folder: Path) -> Path:
 def _train(vae: Any) -> None:
     pixels = np.stack([np.asarray(picture) for _, picture in colourful_drawings(_SIDE)])
     pictures = torch.from_numpy(pixels).movedim(-1, 1) / 127.5 - 1
-    optimizer = torch.optim.Adam(vae.parameters(), lr=5e-3)
+    optimizer = torch.optim.Adam(vae.parameters(), lr=1e-2)
     for _ in range(_STEPS):
         nn.functional.mse_loss(vae(pictures).sample, pictures).backward()
         optimizer.step()

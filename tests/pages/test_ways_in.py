@@ -14,7 +14,7 @@ ONNX = "Why is my ONNX model NaN?"
 # A field of the form that takes what the user brings, and words of the example's answer.
 QUESTIONS = {
     "Will my model survive fp16?": ("run:place", "Unsafe in fp16. Use bf16"),
-    "Why is my picture black?": ("run:place", "decoder.up_blocks.1.resnets.0"),
+    "Why is my picture black?": ("run:place", "conv2d in decoder.conv_in reaches"),
     ONNX: ("run:files:files:0", "uses the constant finfo_min, where fp16 turns -3.403e+38 into -inf"),
     "How small can it get?": ("typed", "from 1.15 MB"),
     "Which GGUF can I trust?": ("diff:place", "The smallest safe candidate is tiny-Q8_0.gguf"),
@@ -68,3 +68,10 @@ def test_the_onnx_example_ends_in_a_file_that_is_finite_in_fp16():
     assert onnx.TensorProto.FLOAT16 in {tensor.data_type for tensor in onnx.load(file).graph.initializer}
     (output,) = evaluated(file, {"embeddings": normal(1, 4, 32), "attention_mask": np.array([[1, 1, 1, 0]])})
     assert np.isfinite(output).all()
+
+
+@pytest.mark.parametrize(("question", "page"), [("Which GGUF can I trust?", "Compare"), (ONNX, "Model_run")])
+def test_after_a_reload_the_form_holds_the_example(question, page):
+    app = reloaded(example_of(followed(question)), page)
+    assert "about" in app.query_params
+    assert "Out of date" not in text_of(app)

@@ -18,6 +18,7 @@ class TrainedIn:
     lost_updates: float = 0.0  # their share over the whole run; NaN if it was not measured
     flushed: float = 0.0  # the share of the nonzero values of `flushed_tensor` that a scale shared by all makes zero
     flushed_tensor: str = ""
+    is_partial: bool = False  # some of the model or of the run was not measured
     location = Location()
 
 
@@ -74,6 +75,11 @@ def updates_lost(way: TrainedIn) -> FindingText:
         f"{way.lost_updates:.0%} of the updates would be rounded away, so it would learn more slowly, or stop.",
         "Keep fp32 master weights.",
     )
+
+
+@TRAINED_IN.rule("unread", Severity.RISKY, when=lambda way: way.is_partial, basis="Unknown is never fine.")
+def partly_measured(way: TrainedIn) -> FindingText:
+    return FindingText("Nothing speaks against it in what was measured, but that is not all.", "Record all of it.")
 
 
 @TRAINED_IN.rule("holds", Severity.INFO, when=lambda way: True, basis="It is what is left.")

@@ -47,7 +47,8 @@ def precision_forecasts(run: Run) -> list[PrecisionForecast]:
         name, flushed = _most_flushed(recent[recent["format"] == "bf16"])
         reason = "With a scale for each tensor, the weights and activations fit e4m3."
         ways["scaled fp8"] = replace(in_bf16, if_safe=reason, flushed=flushed, flushed_tensor=name)
-    findings = {name: TRAINED_IN.choose(way) for name, way in ways.items()}
+    is_partial = any(entry.unread for entry in run.skipped)
+    findings = {name: TRAINED_IN.choose(replace(way, is_partial=is_partial)) for name, way in ways.items()}
     return [
         PrecisionForecast(name, Severity(finding.severity).verdict, finding.message)
         for name, finding in findings.items()

@@ -95,6 +95,7 @@ def _judged(header: dict[str, Any], ranks: dict[int, container.Content], runs_ba
     skipped = (
         *_skipped(ranks, world_size, notes, values),
         *_unmeasured_formats(table, notes, header["formats"], values),
+        *_filtered_out(notes),
     )
     evidence = [
         _evidence(table, curves, world_size=world_size, ranks_read=len(ranks), replaced_steps=replaced),
@@ -180,6 +181,13 @@ def _unmeasured_formats(
     for format in MODEL_FORMATS:
         if format in used and format not in measured:
             yield Skipped(format, "the run uses it, but the recorder's `formats` leave it out", unread=max(values, 1))
+
+
+def _filtered_out(notes: list[dict[str, Any]]) -> Iterator[Skipped]:
+    count = max((int(note.get("left_out", 0)) for note in notes), default=0)
+    if count:
+        reason = f"the recorder's `include` or `exclude` leaves out {count:,} of its weights and outputs"
+        yield Skipped("Part of the model", reason, unread=1)
 
 
 def _replaced_steps(in_file: Batches, run: Batches) -> int:

@@ -130,6 +130,8 @@ class Recorder:
         self._step = first_step or 0
         checksum = weights_checksum(self._observer.layers)
         self._first_note = {"first_mark": checksum}
+        if self._observer.layers.left_out:
+            self._first_note["left_out"] = self._observer.layers.left_out
         if first_step is None:
             first_step = next_step(self._journal.latest, checksum, self._observer.has_optimizer_state)
         self._journal.latest = []  # to free them

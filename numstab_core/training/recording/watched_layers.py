@@ -69,7 +69,8 @@ class WatchedLayers:
             for name, module, key in _buffers_in(model)
         ]
         everything = [*(watched for watched, _ in self.parameters), *self.outputs.values()]
-        if not any(watched.included for watched in everything):
+        self.left_out = sum(not watched.included for watched in everything)  # by the filters
+        if self.left_out == len(everything):
             raise NumstabError(f"The filters leave nothing to record. Names look like {everything[0].name}.")
 
     def _watch(self, name: str, module: str, op_type: str) -> WatchedTensor:

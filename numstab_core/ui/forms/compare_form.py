@@ -26,6 +26,8 @@ _GGUF_EXAMPLE = DiffRequest(SourceSpec(catalogue.LLAMA), _FIRST_GGUF, others=tup
 
 def compare_form() -> CompareRequest | DiffRequest | None:
     """Draw the form for the chosen kind of comparison, and return the request that it holds."""
+    prepare_for("port", {"compared": _TWO_MODELS, "diff:kind": model_fields.TYPED})
+    prepare_for("gguf", {"compared": _TWO_MODELS, "diff:kind": model_fields.TYPED})
     stored_form = Form(CompareRequest, Slot.SOURCE)
     running_form = Form(DiffRequest, Slot.SOURCE)
     stored_request = stored_form.request_to_fill()
@@ -34,8 +36,6 @@ def compare_form() -> CompareRequest | DiffRequest | None:
     running_request = running_form.request_to_fill()
     if running_request:
         _fill_running(running_request)
-    prepare_for("port", {"compared": _TWO_MODELS, "diff:kind": model_fields.TYPED})
-    prepare_for("gguf", {"compared": _TWO_MODELS, "diff:kind": model_fields.TYPED})
     with st.container(horizontal=True, vertical_alignment="bottom"):
         kinds = (_STORED, _TWO_MODELS, _TWO_WAYS)
         kind = st.segmented_control("Compare", kinds, required=True, **kept("compared", _STORED))

@@ -49,13 +49,13 @@ def _fill(request: TraceRequest) -> None:
 
 def trace_form() -> TraceRequest | None:
     """Draw the form, and return the request that it holds."""
+    prepare_for("fp16", {"run:kind": model_fields.TYPED})
+    prepare_for("pictures", {"run:kind": model_fields.TYPED})
+    prepare_for("onnx", {"run:kind": model_fields.UPLOADED})
     form = Form(TraceRequest, Slot.SOURCE)
     to_fill = form.request_to_fill(suggested=trace_of_open())
     if to_fill:
         _fill(to_fill)
-    prepare_for("fp16", {"run:kind": model_fields.TYPED})
-    prepare_for("pictures", {"run:kind": model_fields.TYPED})
-    prepare_for("onnx", {"run:kind": model_fields.UPLOADED})
     subject, inputs = model_fields.model_fields("run", [catalogue.TRANSFORMER, *catalogue.WITHOUT_CHECKPOINT])
     with st.container(horizontal=True, vertical_alignment="center"):
         button_slot = st.container(width="content")

@@ -41,7 +41,10 @@ def is_about(topic: Topic) -> bool:
 
 
 def prepare_for(topic: Topic, fields: dict[str, str]) -> None:
-    """Set a form's fields as the user arrives with this topic, and leave them alone from then on."""
+    """Set a form's fields as the user arrives with this topic, and leave them alone from then on.
+
+    Call it before the form is filled from a request, which after a reload must have the last word.
+    """
     if is_about(topic) and st.session_state.get("topic") != topic:
         st.session_state.update(fields, topic=topic)
 

@@ -49,7 +49,8 @@ def changed_files(answer: Answer) -> None:
     tab = this_tab()
     if slot_of(answer.request) not in tab.jobs and not unchanged(answer.files.stamps):
         with st.container(horizontal=True, vertical_alignment="center"):
-            st.warning(f"Out of date: {code(answer.subject)} has changed, or gone, since it was read.")
+            since = "it was opened" if answer.runs else "this page's answer was made"
+            st.warning(f"Out of date: {code(answer.subject)} has changed, or gone, since {since}.")
             st.button("Ask again", on_click=tab.ask, args=(answer.request,), key=f"again:{answer.token}")
 
 

@@ -61,7 +61,7 @@ def _curves(run: Run) -> None:
     curves = TrainingDetails.of(run).curves.frame()
     if len(curves):
         widgets.chart(curves_chart(curves, run.findings), "Loss, gradient norm, loss scale and learning rate by step")
-        st.caption("The gradient norm is unscaled, and taken before clipping. Dotted lines mark the findings.")
+        st.caption("The gradient norm is unscaled, and taken before clipping. A finding at one step has a dotted line.")
     findings.findings(run)
     with st.expander("Each step"):
         widgets.table(curves, "curves")

@@ -105,3 +105,23 @@ def test_a_way_is_safe_if_and_only_if_it_keeps_nine_tenths_of_the_gain(tmp_path,
     assert {way for way in WAYS if not kept[way] > 0.9} == failing, kept
     assert {way for way in WAYS if forecasts[way] != "safe"} == failing, forecasts
     assert not any(kept[way] > 0.6 for way in WAYS if forecasts[way] == "unsafe"), (kept, forecasts)
+
+
+@pytest.mark.parametrize("filters", [{"exclude": "1."}, {"include": "output"}])
+def test_nothing_is_safe_where_a_filter_hides_part_of_the_model(filters, tmp_path):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(3)))
+    model[1].weight.data *= 1e6
+    model[2].weight.data /= 1e6
+    x, optimizer = torch.randn(16, 8), torch.optim.SGD(model.parameters(), lr=1e-14)
+    with torch.autocast("cpu", torch.float16):
+        assert not model(x).isfinite().all()
+    with ns.record(model, tmp_path / "run.numstab", optimizer, every=1, **filters) as recorder:
+        for _ in range(4):
+            (loss := model(x).square().mean()).backward()
+            optimizer.step()
+            recorder.step(loss)
+            optimizer.zero_grad()
+    run = ns.load(tmp_path / "run.numstab")
+    assert (run.checks[0].status, "`include` or `exclude`" in run.checks[0].text) == ("open", True)
+    assert "safe" not in {run.verdict, *(way["verdict"] for way in run.details["precisions"])}
