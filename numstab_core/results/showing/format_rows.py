@@ -177,7 +177,7 @@ def _rounded_in_trace(details: TraceDetails, format: str) -> str:
         return _ROUNDED_BY_RECIPE[details.recipe]
     others = [part for part, name in (("activations", scheme.activations), ("KV cache", scheme.kv_cache)) if name]
     weights = f"{_element_words(scheme.weights)} weights"
-    return " and ".join([weights, *others]) if others else f"{weights} only"
+    return " and ".join([weights, *others]) if others else f"{weights}, run in fp32"
 
 
 def _trace_row(run: Run) -> FormatRow:
