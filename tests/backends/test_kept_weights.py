@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import numstab_core as ns
-from numstab_core.backends.torch import kept_weights, memory
+from numstab_core.backends.torch import fast_product, kept_weights, memory
 
 DTYPES = [torch.float16, torch.float64, torch.bfloat16]
 
@@ -37,3 +37,11 @@ def test_it_keeps_no_more_than_it_has_room_for_and_tells_conversions_apart():
     assert [first is second for first, second in zip(results[:3], results[3:], strict=True)] == [True, False, True]
     kept.make_room(16)
     assert kept.converted(weight, DTYPES[0], 8, weight.half) is not results[0]
+
+
+def test_onednn_never_gets_a_weight_with_gaps_between_its_rows(monkeypatch):
+    left, weight, given = torch.randn(256, 128), torch.randn(1024, 512)[:, :128], []
+    monkeypatch.setattr(fast_product, "_HAS_ONEDNN", True)
+    monkeypatch.setattr(fast_product, "onednn_linear", lambda inputs, weight: given.append(weight) or inputs @ weight.T)
+    torch.testing.assert_close(fast_product.fast_product(left, weight.T), left @ weight.T, atol=1e-4, rtol=1e-4)
+    assert [each.is_contiguous() for each in given] == [True]

@@ -15,7 +15,10 @@ _HAS_ONEDNN = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_ava
 def fast_product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right`, without a gradient. torch would use MKL, which on AMD's processors has half of oneDNN's speed."""
     is_large = len(left) >= _FEWEST_ROWS and len(left) * right.numel() >= _LEAST_WORK
-    return onednn_linear(left, right.T) if is_large and _suits_onednn(left) and _suits_onednn(right) else left @ right
+    if not (is_large and _suits_onednn(left) and _suits_onednn(right)):
+        return left @ right
+    weight = right.T if right.is_contiguous() else right.T.contiguous()  # with gaps, oneDNN is a hundred times slower
+    return onednn_linear(left, weight)
 
 
 def times(right: Tensor) -> Callable[[Tensor], Tensor]:
