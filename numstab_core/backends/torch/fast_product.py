@@ -21,7 +21,7 @@ def fast_product(left: Tensor, right: Tensor) -> Tensor:
     return onednn_linear(left, weight)
 
 
-def times(right: Tensor) -> Callable[[Tensor], Tensor]:
+def multiplier_for(right: Tensor) -> Callable[[Tensor], Tensor]:
     """A function that gives `left @ right`, for a matrix that meets a few rows at a time, many times over."""
     if _suits_onednn(right):
         return partial(onednn_linear, weight=packed_for_onednn(right.T))

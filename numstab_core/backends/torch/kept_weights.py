@@ -12,7 +12,7 @@ class KeptWeights:
     """What was made of stored weights, up to `room` bytes. Runs that convert a weight alike share the result."""
 
     def __init__(self, room: int) -> None:
-        self.room = room
+        self._room = room
         self._used = 0
         self._kept: dict[Hashable, tuple[Tensor, Any]] = {}  # each with its source, whose address is in the key
 
@@ -23,12 +23,12 @@ class KeptWeights:
             earlier: Converted = self._kept[key][1]
             return earlier
         result = convert()
-        if self._used + size <= self.room:
+        if self._used + size <= self._room:
             self._used += size
             self._kept[key] = source, result
         return result
 
     def make_room(self, size: int) -> None:
         """Let go of what earlier runs have left, if `size` more bytes would not fit beside it."""
-        if self._used + size > self.room:
+        if self._used + size > self._room:
             self._used, self._kept = 0, {}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from numstab_core.backends.torch.devices import CPU
-from numstab_core.backends.torch.fast_product import fast_product, times
+from numstab_core.backends.torch.fast_product import fast_product, multiplier_for
 from numstab_core.backends.torch.kept_weights import KeptWeights
 from numstab_core.backends.torch.private import COPY_OP, empty_wrapper, tree_map, written_arguments
 from numstab_core.base.errors import NumstabError
@@ -217,7 +217,7 @@ def _product(bias: Tensor | None, x: Tensor, matrix: Tensor) -> Tensor | None:
     if not (isinstance(matrix, LazyTensor) and matrix.is_cpu and has_one_type and x.itemsize >= 4):
         return None
     if matrix.placement.kept and 0 < len(x) <= _MOST_ROWS_OF_A_SHORT_INPUT:
-        result = matrix.made_once("as a factor", lambda: times(in_memory(matrix)))(x)
+        result = matrix.made_once("as a factor", lambda: multiplier_for(in_memory(matrix)))(x)
         return result if bias is None else result.add_(bias)
     return _product_in_pieces(bias, x, matrix)
 

@@ -24,7 +24,7 @@ from numstab_core.engine import name_guesses
 from numstab_core.engine.tracing.worst_batches import MOST_POSITIONS
 from numstab_core.numerics.formats import FP32, Format
 
-COPIED_BYTES = 2_000_000_000  # a model up to this size is copied where that is quicker
+COPIED_BYTES = 2_000_000_000  # a model up to this size keeps converted copies of its weights
 
 _VALUES_IN_A_PATCH = 3 * 16 * 16  # as in ViT
 _SAMPLES_IN_A_FRAME = 320  # as in wav2vec2

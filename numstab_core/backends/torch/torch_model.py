@@ -245,7 +245,7 @@ class TorchModel(BackendModel):
         )
 
     def workload_in_memory(self, batches: Sequence[Batch]) -> Workload:
-        """The same with plain weights of its own, for work that needs their gradients or uses them many times."""
+        """The same with plain weights of its own, for work that needs their gradients or writes to them."""
         module = private_model(self.wide_module, self.wide_dtype, self.device)
         return replace(self.workload(batches), model=module)
 
