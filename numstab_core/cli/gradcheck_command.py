@@ -104,8 +104,8 @@ def _check(
     if not inputs:
         if ".py:" not in subject and any(sign in subject for sign in "(*+@"):
             raise NumstabError("An expression needs its inputs, such as --input 'x=normal(4,8)'.")
-        from numstab_core.backends.torch.lazy_tensors import in_memory
         from numstab_core.backends.torch.memory import RunOptions
+        from numstab_core.backends.torch.weights.lazy_tensors import in_memory
         from numstab_core.backends.torch.workload import copied
         from numstab_core.models.inputs.prompt import InputOptions
         from numstab_core.models.sources.model_source import ModelSource

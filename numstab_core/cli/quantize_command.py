@@ -2,7 +2,6 @@
 
 import sys
 from contextlib import redirect_stdout
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -29,6 +28,7 @@ from numstab_core.cli.threshold_options import (
     thresholds_given,
 )
 from numstab_core.results.verdicts import Thresholds
+from numstab_core.results.vocabulary import Verdict
 
 _FORMATS_HELP = (
     "The formats to choose from, with commas. Add keep to let layers stay unquantised. "
@@ -83,24 +83,32 @@ def quantize(
 
     thresholds = thresholds_given(risky_kl, unsafe_kl, risky_sqnr_db, unsafe_sqnr_db, min_headroom_bits)
     with working() as progress, redirect_stdout(sys.stderr):
-        from numstab_core.analyses.quantize.budget import parse_budget
-        from numstab_core.analyses.quantize.quantize import QUANTIZE_INPUTS, open_for_quantizing, quantize_loaded
-        from numstab_core.analyses.quantize.quantize_options import FileKind, parse_quantize_settings
-        from numstab_core.analyses.trace.calibration import patterns_in
-        from numstab_core.models.sources.model_source import ModelSource
-        from numstab_core.models.tasks.registry import OutputOptions
+        from numstab_core.analyses.quantize.quantize import quantize as quantize_model
 
-        settings = parse_quantize_settings(
-            formats, activations, rounding, patterns_in(keep or ()), FileKind.of(destination)
+        result = quantize_model(
+            model,
+            destination,
+            formats,
+            bits=bits,
+            size=size,
+            max_kl=max_kl,
+            min_sqnr_db=min_sqnr_db,
+            max_time=max_time,
+            activations=activations,
+            rounding=rounding,
+            keep=keep or (),
+            template=template,
+            data=data or None,
+            input_size=input_size,
+            output_kind=output_kind,
+            device=device,
+            scheduler=scheduler,
+            progress=progress,
+            announce=announce,
+            **thresholds,
         )
-        budget = parse_budget(settings, max_time, bits=bits, size=size, max_kl=max_kl, min_sqnr_db=min_sqnr_db)
-        limits = Thresholds(**thresholds)
-        inputs = replace(QUANTIZE_INPUTS, data=data or None, input_size=input_size)
-        source, outputs = ModelSource.of(model), OutputOptions(output_kind)
-        loaded, path = open_for_quantizing(source, destination, inputs, outputs, progress, template, device, scheduler)
-        result = quantize_loaded(loaded, settings, budget, limits, path, progress, announce=announce, template=template)
     if as_json:
         typer.echo(result.to_json())
     else:
         print_result(result.text(verbose))
-    raise typer.Exit(0 if result.met else 1)
+    raise typer.Exit(0 if result.met and result.verdict != Verdict.UNSAFE else 1)

@@ -10,7 +10,7 @@ from numstab_core.backends.torch.diffusion.diffusers_model import DiffusersModel
 from numstab_core.backends.torch.diffusion.library import diffusers_silenced
 from numstab_core.backends.torch.diffusion.loading_rules import components_of
 from numstab_core.backends.torch.diffusion.pipeline import PipelineModule
-from numstab_core.backends.torch.lazy_tensors import in_memory
+from numstab_core.backends.torch.weights.lazy_tensors import in_memory
 from numstab_core.backends.torch.workload import copied
 from numstab_core.base.progress import Progress
 from numstab_core.engine.executable import Executable

@@ -318,6 +318,43 @@ def failed_generation(case: FailedGeneration) -> FindingText:
     )
 
 
+@dataclass(frozen=True)
+class ServedScheme:
+    """A scheme that is safe with the rest of the model in fp32, and not in the 16-bit type that a server takes."""
+
+    scheme: str
+    format: str
+    verdict: Verdict
+    reason: str  # the text of its worst check
+    other_format: str
+    other_verdict: Verdict
+
+    @property
+    def location(self) -> Location:
+        return Location(format=self.scheme)
+
+
+AS_SERVED: RuleTable[ServedScheme] = RuleTable()
+
+
+@AS_SERVED.rule(
+    "as_served",
+    lambda case: Severity.RISKY if case.other_verdict is Verdict.SAFE else Severity.of(case.verdict),
+    when=lambda _: True,
+    basis="The kernels of the named schemes give 16-bit results. Which type that is, the server's settings decide.",
+)
+def fails_as_served(case: ServedScheme) -> FindingText:
+    if case.other_verdict is Verdict.SAFE:
+        advice = f"Have the server compute in {case.other_format}, in which it is safe."
+    else:
+        advice = f"In {case.other_format} it is {case.other_verdict}. `numstab plan` finds what must stay in fp32."
+    return FindingText(
+        f"{case.scheme} is served with the rest of the model in 16 bits, and in {case.format} it is {case.verdict}. "
+        f"{case.reason}",
+        advice,
+    )
+
+
 def verdict_by_error_size(output: OutputCase) -> Verdict:
     """The verdict by the size of the output's error alone, without the task's measures.
 

@@ -15,8 +15,8 @@ from numstab_core.backends.torch.interception import watching
 from numstab_core.backends.torch.interception.attention_dropout import UnfusedAttentionDropout
 from numstab_core.backends.torch.interception.weight_usage import WeightUsage
 from numstab_core.backends.torch.isolation import tf32_set
-from numstab_core.backends.torch.lazy_tensors import Placement
-from numstab_core.backends.torch.own_types import typed_copy
+from numstab_core.backends.torch.weights.lazy_tensors import Placement
+from numstab_core.backends.torch.weights.own_types import typed_copy
 from numstab_core.backends.torch.workload import private_model
 from numstab_core.engine.precision import expand_recipe
 from tests.backends.cuda_cases import AUTOCAST, RUNNING_TOTALS, emulated, sqnr

@@ -10,7 +10,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import numstab_core as ns
-from numstab_core.backends.torch.lazy_tensors import Placement, lazy_tensor
+from numstab_core.backends.torch.weights.lazy_tensors import Placement, lazy_tensor
 from tests.models.failures import Chain
 
 

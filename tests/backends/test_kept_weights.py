@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import numstab_core as ns
-from numstab_core.backends.torch import fast_product, kept_weights, memory
+from numstab_core.backends.torch import memory
+from numstab_core.backends.torch.weights import fast_product, kept_weights
 
 DTYPES = [torch.float16, torch.float64, torch.bfloat16]
 
@@ -35,8 +36,20 @@ def test_it_keeps_no_more_than_it_has_room_for_and_tells_conversions_apart():
     ]
     assert [result.dtype for result in results] == DTYPES * 2
     assert [first is second for first, second in zip(results[:3], results[3:], strict=True)] == [True, False, True]
-    kept.make_room(16)
-    assert kept.converted(weight, DTYPES[0], 8, weight.half) is not results[0]
+
+
+def test_only_what_the_present_run_has_not_used_gives_way():
+    kept, weight = kept_weights.KeptWeights(room=32), torch.arange(4.0)
+
+    def copy(name):
+        return kept.converted(weight, name, 16, weight.clone)
+
+    shared, unused = copy("shared"), copy("unused")
+    kept.start_run()
+    assert copy("shared") is shared
+    assert copy("new") is copy("new")
+    assert copy("unused") is not unused
+    assert copy("shared") is shared
 
 
 def test_onednn_never_gets_a_weight_with_gaps_between_its_rows(monkeypatch):

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import numstab_core as ns
-from numstab_core.backends.torch.kept_weights import KeptWeights
-from numstab_core.backends.torch.lazy_tensors import LazyTensor, Placement, extremes, in_memory, lazy_tensor
+from numstab_core.backends.torch.weights.kept_weights import KeptWeights
+from numstab_core.backends.torch.weights.lazy_tensors import LazyTensor, Placement, extremes, in_memory, lazy_tensor
 
 X = torch.randn(5, 600, generator=torch.manual_seed(0))
 USES = {
@@ -131,3 +131,25 @@ def test_an_overflow_is_found_though_it_comes_of_a_write_through_a_view(view):
 def test_a_write_that_cannot_be_followed_gets_no_verdict():
     with pytest.raises(ns.NumstabError, match="modifies its own weights"):
         ns.trace(WritesThroughAView(VIEWS["as_strided"]), 2 + torch.rand(8, 256), "fp16")
+
+
+def as_complex(weight):
+    return torch.view_as_complex(weight.view(256, -1, 2))
+
+
+def test_a_write_through_a_complex_view_is_not_lost():
+    weight = lazy_tensor(torch.ones(256, 256), torch.float32)
+    with pytest.raises(ns.NumstabError, match="modifies its own weights"):
+        as_complex(weight).mul_(2)
+
+
+def test_a_complex_view_gives_the_values_and_gradients_of_a_plain_one():
+    source = torch.randn(256, 256)
+
+    def value_and_gradient(weight):
+        x = torch.ones(3, 256, dtype=torch.complex64, requires_grad=True)
+        value = torch.einsum("bi,io->bo", x, as_complex(weight)) + x @ as_complex(weight).conj()
+        value = value * as_complex(weight).conj().imag[0]
+        return value, *torch.autograd.grad(value.abs().sum(), x)
+
+    torch.testing.assert_close(value_and_gradient(lazy_tensor(source, torch.float32)), value_and_gradient(source))

@@ -8,7 +8,8 @@ import transformers
 from torch import nn
 
 import numstab_core as ns
-from numstab_core.backends.torch import lazy_tensors, memory
+from numstab_core.backends.torch import memory
+from numstab_core.backends.torch.weights import lazy_tensors
 from numstab_core.examples.gallery import GALLERY
 from tests.diffusion import tiny as diffusion
 from tests.gguf_files import tiny_models

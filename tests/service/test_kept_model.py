@@ -13,6 +13,7 @@ from numstab_core.analyses.trace.candidates import trace_each
 from numstab_core.backends.torch import torch_model
 from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.backends.torch.workload import Batch
+from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import silent
 from numstab_core.models.inputs.prompt import InputOptions
 from numstab_core.models.inputs.saved_step import save_step
@@ -108,6 +109,26 @@ def test_a_model_on_the_hub_is_kept_until_it_has_a_new_commit(counts, tmp_path, 
         make_it_overflow(tmp_path / "remote/model.safetensors")
         monkeypatch.setattr(mock_hub, "COMMIT", "b" * 40)
         assert fp16_verdict("org/name") == "unsafe"
+
+
+def test_a_follow_up_never_adds_to_the_answer_for_another_commit(counts, tmp_path, monkeypatch):
+    tiny_models.tiny(tmp_path / "remote", "llama")
+    more = requests.TraceSchemes(("int8:channel",))
+    with mock_hub.MockHub(tmp_path / "remote") as hub:
+        hub.stand_in(monkeypatch, tmp_path / "cache")
+        answer = handlers.answer(requests.TraceRequest(requests.SourceSpec("org/name"), INPUTS), ACCESS, silent)
+        assert "int8:channel" in handlers.follow_up(answer, more, ACCESS, silent).runs
+        monkeypatch.setattr(mock_hub, "COMMIT", "b" * 40)
+        with pytest.raises(NumstabError, match="has changed since it was opened"):
+            handlers.follow_up(answer, more, ACCESS, silent)
+
+
+def test_no_fix_is_written_for_a_model_that_has_changed_since_its_plan(counts, tmp_path):
+    tiny_models.tiny(tmp_path, "llama")
+    answer = handlers.answer(requests.PlanRequest(requests.SourceSpec(str(tmp_path)), INPUTS), ACCESS, silent)
+    make_it_overflow(tmp_path / "model.safetensors")
+    with pytest.raises(NumstabError, match="has changed since it was opened"):
+        handlers.follow_up(answer, requests.WriteFix(0, requests.Upload("out", (), "")), ACCESS, silent)
 
 
 def test_a_changed_shard_counts_whatever_it_is_called(counts, tmp_path):

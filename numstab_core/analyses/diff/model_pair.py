@@ -11,11 +11,11 @@ from numstab_core.analyses.diff.own_files.own_files import OwnFiles, own_files_o
 from numstab_core.analyses.diff.ruined_rows import ruined_rows
 from numstab_core.backends.backend import BackendModel
 from numstab_core.backends.torch.memory import RunOptions
-from numstab_core.backends.torch.own_types import typed_copy
 from numstab_core.backends.torch.pairing.cached_decoding import run_cached
 from numstab_core.backends.torch.pairing.execution_modes import ExecutionMode, run_batched, run_plainly
 from numstab_core.backends.torch.precision.hugging_face import is_pretrained
 from numstab_core.backends.torch.torch_model import TorchModel
+from numstab_core.backends.torch.weights.own_types import typed_copy
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import silent
 from numstab_core.engine.executable import Executable

@@ -15,7 +15,6 @@ from numstab_core.backends.torch.error_feedback import (
     output_moments,
     rounded_with_feedback,
 )
-from numstab_core.backends.torch.fast_product import fast_product
 from numstab_core.backends.torch.interception.sampling import (
     LayerSample,
     LayerSamples,
@@ -23,6 +22,7 @@ from numstab_core.backends.torch.interception.sampling import (
     has_vocabulary,
 )
 from numstab_core.backends.torch.precision.operand_rounding import matrix_of, rounded_activations, store_rounded
+from numstab_core.backends.torch.weights.fast_product import fast_product
 from numstab_core.engine.precision import LayerFormats, Operand
 from numstab_core.engine.quantised_layers import Layer
 from numstab_core.engine.sensitivity import WeightSensitivity

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
-from numstab_core.backends.torch.lazy_tensors import in_memory
+from numstab_core.backends.torch.weights.lazy_tensors import in_memory
 from numstab_core.base.errors import NumstabError
 from numstab_core.files.sources.checkpoint import Checkpoint
 from numstab_core.files.tensor import Tensor

@@ -26,7 +26,7 @@ class Quantisation:
     held_out: OutputFigures  # on inputs that neither scoring nor rounding saw
     met: bool  # the budget
     verdict: str  # of that output, by the rules of a trace
-    estimate: float  # before any measurement: the KL, or without logits, the error's energy over the output's
+    estimate: float  # before anything was written: the KL, or without logits, the error's energy over the output's
     notes: tuple[str, ...]
     checks: tuple[Check, ...] = ()  # that the verdict rests on
     stored_bytes: int = 0  # of the model as it was

@@ -18,7 +18,7 @@ from numstab_core.analyses.quantize.module_quantizer import ModuleQuantizer
 from numstab_core.analyses.quantize.quantisation import Quantisation
 from numstab_core.analyses.quantize.quantize_options import FileKind, QuantizeSettings, parse_quantize_settings
 from numstab_core.analyses.quantize.quantizer import Quantizer
-from numstab_core.analyses.quantize.scores import LayerScores
+from numstab_core.analyses.quantize.scores import LayerScores, harm_of
 from numstab_core.analyses.trace.calibration import patterns_in
 from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import RunOptions
@@ -75,6 +75,7 @@ def quantize(
     device: str | None = None,
     scheduler: str | None = None,
     progress: Progress = silent,
+    announce: Callable[[str], None] = lambda note: None,
     **thresholds: float,
 ) -> Quantisation:
     """Write the best mix of `formats` for one budget: as a folder for from_pretrained, a .gguf file or an .onnx file.
@@ -85,7 +86,8 @@ def quantize(
 
     A GGUF's `size` may be a name such as "Q4_K_M". For a kind of model that numstab cannot lay out itself, `template`
     is any GGUF of the same model. An .onnx file is made from another, and `max_time` limits its time, as a share of
-    the original's. With a Dask `scheduler`, its workers score and round the layers.
+    the original's. With a Dask `scheduler`, its workers score and round the layers. `announce` is told, before the
+    work, what must stay unquantised.
 
         result = quantize("my-model", "my-model-4bit", "int4:group64,int8:channel", bits=5, data="prompts.txt")
         print(result.held_out.kl, result.met)
@@ -100,7 +102,7 @@ def quantize(
     batching = replace(QUANTIZE_INPUTS, text=inputs, data=data, input_size=input_size)
     source, outputs = ModelSource.of(model), OutputOptions(output_kind)
     loaded, path = open_for_quantizing(source, destination, batching, outputs, progress, template, device, scheduler)
-    return quantize_loaded(loaded, settings, budget, limits, path, progress, template=template)
+    return quantize_loaded(loaded, settings, budget, limits, path, progress, announce=announce, template=template)
 
 
 def open_for_quantizing(
@@ -149,16 +151,16 @@ def quantize_loaded(
 ) -> Quantisation:
     """`quantize` for a model that is open.
 
-    `scores` are from `score_layers` on the same inputs, if that was run. `announce` is told, before the work, what must
-    stay unquantised.
+    `scores` are from `score_layers` on the same inputs, if that was run.
     """
     with output.draft_for(destination) as draft, _quantizer_for(model, settings, draft.parent, template) as quantizer:
         written = quantizer.container.place_in(draft, destination.name)
         (scores or quantizer.sizes).check_reachable(settings.formats, budget)
         for note in quantizer.sizes.notes:
             announce(note)
+        has_estimates = scores is not None or len(settings.formats) > 1  # with one format, there is nothing to choose
         if scores is None:
-            scores = quantizer.scores(stage_progress(progress, 0, 0.5))
+            scores = quantizer.scores(stage_progress(progress, 0, 0.5), has_estimates)
         elif settings.rounding == "gptq":
             quantizer.sample(stage_progress(progress, 0, 0.5))
         if budget.max_kl and not scores.logits:
@@ -185,6 +187,8 @@ def quantize_loaded(
             progress=stage_progress(progress, 0.95, 1, "Checking the range of its values"),
         )
         result = _result(written, destination, quantizer, scores, chosen, judgement, scores.in_bytes(budget))
+        if not has_estimates:
+            result = replace(result, estimate=harm_of(chosen.outcome))
         quantizer.container.add_card(written, result, budget)
     # The card gets published, so only the result names the files that stayed behind.
     return replace(result, notes=(*result.notes, *further_doubts(unchecked), *note_sentences(stayed_behind)))

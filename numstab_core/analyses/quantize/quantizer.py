@@ -87,14 +87,15 @@ class Quantizer(ABC):
             return closing(self._workers.results_of(partial(_on_the_model, job) for job in jobs))
         return closing(side_by_side(lambda job: job(self.model), jobs))
 
-    def scores(self, progress: Progress) -> LayerScores:
-        """Each group's size and estimated harm in each format."""
+    def scores(self, progress: Progress, with_estimates: bool = True) -> LayerScores:
+        """Each group's size in each format, and its estimated harm there."""
         self.sample(stage_progress(progress, 0, 0.5))
         sized = self.sizes
         idle = [name for name, layers in self.groups.items() if not any(map(self._is_reached, layers))]
         if len(idle) == len(self.groups):
             raise NumstabError(f"The inputs reach none of the layers of {self.model.label} that can be quantised.")
-        scored = self._scored([name for name in self.groups if name not in idle], stage_progress(progress, 0.5, 0.95))
+        reached = {name: sized.groups[name] for name in self.groups if name not in idle}
+        scored = self._scored(list(reached), stage_progress(progress, 0.5, 0.95)) if with_estimates else reached
         groups = {  # unknown is not harmless, so an idle group can only stay as it is
             name: scored.get(name) or replace(group, sizes={KEEP: group.sizes[KEEP]})
             for name, group in sized.groups.items()

@@ -17,7 +17,7 @@ from numstab_core.engine.quantised_layers import (
     quantised_names,
     refitted_notes,
 )
-from numstab_core.engine.schemes import Scheme, activations_name, is_calibrated, parse_scheme
+from numstab_core.engine.schemes import PRESETS, Scheme, activations_name, is_calibrated, parse_scheme
 from numstab_core.models.inputs.hold_out import hold_out
 from numstab_core.numerics.formats import MODEL_FORMATS, TF32
 from numstab_core.numerics.scaled.grid import Range
@@ -166,5 +166,7 @@ def _what_is_rounded(calibrated: CalibratedScheme) -> str:
     if asked.rest is IN_FP32:
         wide = sorted(set(calibrated.all_layers) - set(chosen), key=lambda layer: layer.part.rank)
         including = f", including {parts_text(wide)}" if wide else ""
-        sentences.append(f"All else stayed in fp32{including}. Computing in fp16 or bf16 needs a separate trace.")
+        sentences.append(f"All else stayed in fp32{including}.")
+        if scheme.name not in PRESETS:
+            sentences.append("Computing in fp16 or bf16 needs a separate trace.")
     return " ".join(sentences)

@@ -1,8 +1,9 @@
 """Traces one model in any number of formats, recipes and schemes, which share the reference's runs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from numstab_core.analyses.trace.as_served import with_serving
 from numstab_core.analyses.trace.calibration import CalibratedScheme, SchemeOptions, calibrate_schemes
 from numstab_core.analyses.trace.trace_result import trace_result
 from numstab_core.backends.backend import BackendModel
@@ -74,8 +75,11 @@ def trace_each(
             unread = (*model.unread, *(candidate.scheme.calibration.left_out if candidate.scheme else ()))
             judgement = judge(evaluation, thresholds, unread=unread, explain=True, baselines=baselines, progress=stage)
             backward = bool(run_options.whole_copies)
-            runs[candidate.name] = trace_result(model, reference, judgement, candidate.scheme, backward, stage)
+            run = trace_result(model, reference, judgement, candidate.scheme, backward, stage)
             del judgement  # it holds a baseline, and there is only room for one
+            if candidate.scheme:
+                run = with_serving(run, candidate.scheme, replace(model, executable=reference), run_options, stage)
+            runs[candidate.name] = run
     return runs
 
 

@@ -129,9 +129,7 @@ def _size(
         return None
     if scheme:
         rest = scheme.asked.rest
-        stored_in = FORMATS[rest.model.weights or FP32.name]
-        if rest is IN_FP32:
-            stored_in = model.origin.dtype if model.origin else reference.own_precision().narrow
+        stored_in = model.stored_in if rest is IN_FP32 else FORMATS[rest.model.weights or FP32.name]
         for layer in scheme.layers:
             count, rows, columns = layer.matrices
             format = layer.format_in(scheme.asked.scheme.weights)

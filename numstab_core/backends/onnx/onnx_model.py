@@ -25,7 +25,7 @@ from numstab_core.backends.onnx.running.torch_names import flops_of, function_of
 from numstab_core.backends.onnx.scores_behind_indices import scores_behind_integer_outputs
 from numstab_core.backends.torch.devices import dtype_of
 from numstab_core.backends.torch.memory import RunOptions
-from numstab_core.backends.torch.own_types import redrawn
+from numstab_core.backends.torch.weights.own_types import redrawn
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted

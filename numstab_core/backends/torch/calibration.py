@@ -5,8 +5,8 @@ from typing import Any
 
 from numstab_core.backends.torch.interception.calibrating import Calibrator
 from numstab_core.backends.torch.layer_discovery import layers_of
-from numstab_core.backends.torch.lazy_tensors import extremes
 from numstab_core.backends.torch.precision.hugging_face import is_pretrained
+from numstab_core.backends.torch.weights.lazy_tensors import extremes
 from numstab_core.base.errors import NumstabError
 from numstab_core.engine.module_names import inside
 from numstab_core.engine.quantised_layers import Calibration, Layer, fused_groups

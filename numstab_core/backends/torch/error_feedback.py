@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from numstab_core.backends.torch.fast_product import fast_product
 from numstab_core.backends.torch.interception.sampling import LayerSample, VocabularySample
+from numstab_core.backends.torch.weights.fast_product import fast_product
 from numstab_core.numerics.scaled.feedback import ColumnRounder
 from numstab_core.numerics.scaled.grid import AnyGrid
 
@@ -83,7 +83,7 @@ class ErrorFeedback:
     @staticmethod
     def of(side: SecondMoments) -> "ErrorFeedback":
         sizes, order = side.energies.sqrt().sort(stable=True)  # rising, and flipped below
-        moments = _lower_moments(side.rows.T.index_select(0, order).div_(sizes[:, None]))
+        moments = _lower_moments(side.rows.T.contiguous().index_select(0, order).div_(sizes[:, None]))
         moments.diagonal().fill_(1 + _SHRINKING * len(order) / len(side.rows) + _LEAST_SHRINKING)
         lower = torch.linalg.cholesky(moments, out=moments).mul_(sizes[:, None])
         return ErrorFeedback(order.flip(0), lower.div_(lower.diagonal().clone()).flip(0, 1))

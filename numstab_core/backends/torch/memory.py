@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from numstab_core.backends.torch.devices import CPU, free_bytes, parse_device
 from numstab_core.backends.torch.interception.reference import KEPT_BYTES
-from numstab_core.backends.torch.kept_weights import KeptWeights
-from numstab_core.backends.torch.lazy_tensors import FEWEST_LAZY_ELEMENTS, Placement
 from numstab_core.backends.torch.structure import repeated_blocks, stored_bytes
 from numstab_core.backends.torch.tree import tensors_in
+from numstab_core.backends.torch.weights.kept_weights import KeptWeights
+from numstab_core.backends.torch.weights.lazy_tensors import FEWEST_LAZY_ELEMENTS, Placement
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted, duration_text, size_text

@@ -16,9 +16,9 @@ from numstab_core.backends.torch.interception.intercept import Interceptor
 from numstab_core.backends.torch.interception.nan_tracing import NanTracer
 from numstab_core.backends.torch.interception.op_tracer import OpTracer
 from numstab_core.backends.torch.interception.reference import KEPT_BYTES, Keeping, RecordedReference
-from numstab_core.backends.torch.lazy_tensors import extremes, in_memory
 from numstab_core.backends.torch.precision.emulation import UnderPrecision
 from numstab_core.backends.torch.tree import is_real
+from numstab_core.backends.torch.weights.lazy_tensors import extremes, in_memory
 from numstab_core.backends.torch.workload import Batch, Workload, copied, fresh, infer
 from numstab_core.base.errors import one_line
 from numstab_core.base.progress import Progress

@@ -19,7 +19,6 @@ from numstab_core.backends.torch.interception.keeping import ValueKeeper
 from numstab_core.backends.torch.interception.reference import Keeping
 from numstab_core.backends.torch.interception.watching import PeakWatcher
 from numstab_core.backends.torch.interception.weight_usage import WeightUsage
-from numstab_core.backends.torch.lazy_tensors import LazyTensor, Placement
 from numstab_core.backends.torch.memory import (
     ResourceForecast,
     RunOptions,
@@ -27,19 +26,20 @@ from numstab_core.backends.torch.memory import (
     checked_forecast,
     placement_for,
 )
-from numstab_core.backends.torch.own_types import (
-    input_dtype,
-    precision_as_typed,
-    runs_on,
-    typed_copy,
-    with_lost_bits_redrawn,
-)
 from numstab_core.backends.torch.precision.applying import batches_under_precision, model_under_precision
 from numstab_core.backends.torch.precision.emulation import DecodingUnderPrecision
 from numstab_core.backends.torch.precision.hugging_face import is_pretrained
 from numstab_core.backends.torch.recording import TorchRecording
 from numstab_core.backends.torch.structure import numbered_classes, stored_bytes
 from numstab_core.backends.torch.tree import tensors_in
+from numstab_core.backends.torch.weights.lazy_tensors import LazyTensor, Placement
+from numstab_core.backends.torch.weights.own_types import (
+    input_dtype,
+    precision_as_typed,
+    runs_on,
+    typed_copy,
+    with_lost_bits_redrawn,
+)
 from numstab_core.backends.torch.workload import (
     Batch,
     CallModel,
@@ -197,7 +197,7 @@ class TorchModel(BackendModel):
             running = module
             return Execution(outputs)
 
-        self.make_room()
+        self.placement.start_run()
         for number, batch in enumerate(batches, 1):
             which = f"input {number:,} of these {len(batches):,}" if len(batches) > 1 else "these inputs"
             run = partial(self.attempt, partial(run_one, batch), which)
@@ -208,11 +208,6 @@ class TorchModel(BackendModel):
         """All that the reference's output depends on, beside its module and its batch."""
         return self.adapt_inputs, self.device, self.wide_dtype
 
-    def make_room(self) -> None:
-        """See that the weights of a run that starts now can be kept, though earlier runs have left theirs."""
-        if self.placement.kept:
-            self.placement.kept.make_room(stored_bytes(self.wide_module))
-
     def calibrate(self, batches: Sequence[Batch], schemes: Sequence[Scheme]) -> tuple[list[Layer], Calibration]:
         calibrator = Calibrator()
         for _ in self.run(batches, calibrator):
@@ -220,6 +215,7 @@ class TorchModel(BackendModel):
         return calibration_of(self.wide_module, calibrator, schemes)
 
     def record(self, batches: Sequence[Batch], probe: Probe, keeping: Keeping = ValueKeeper) -> TorchRecording:
+        self.placement.start_run()
         return self.attempt(lambda: TorchRecording(self, batches, probe, keeping))
 
     def generate(self, batches: Sequence[Batch], generate: Generate) -> list[Generated] | Raised | None:
@@ -229,7 +225,7 @@ class TorchModel(BackendModel):
         return self.kept_outputs.generated_for(batches, how, run) if self.kept_outputs else run()
 
     def _generate(self, batches: Sequence[Batch], generate: Generate) -> list[Generated] | Raised:
-        self.make_room()
+        self.placement.start_run()
         workload = fresh(self.workload(batches))
         with in_its_arithmetic(workload):
             return _generated(workload, generate, Interceptor())
@@ -302,7 +298,7 @@ class TorchCandidate:
     def build_module(self, full_precision: Workload | None = None) -> nn.Module:
         """A new copy of the module with its weights in their formats, made from `full_precision` if that is given."""
         model = self.model
-        model.make_room()
+        model.placement.start_run()
         if self.precision.keeps_own_types:
             return typed_copy(model.module, model.placement)
         return model_under_precision(full_precision or model.workload(()), self.precision, model.device)

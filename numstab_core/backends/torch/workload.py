@@ -14,7 +14,8 @@ from numstab_core.backends.torch.interception.attention_dropout import UnfusedAt
 from numstab_core.backends.torch.interception.full_precision import DrawsInFloat32, HeldWide
 from numstab_core.backends.torch.interception.intercept import Interceptor
 from numstab_core.backends.torch.isolation import copy_of, reseed, seeded
-from numstab_core.backends.torch.lazy_tensors import (
+from numstab_core.backends.torch.tree import tensors_in
+from numstab_core.backends.torch.weights.lazy_tensors import (
     FEWEST_LAZY_ELEMENTS,
     ON_THE_CPU,
     LazyTensor,
@@ -22,7 +23,6 @@ from numstab_core.backends.torch.lazy_tensors import (
     in_memory,
     lazy_tensor,
 )
-from numstab_core.backends.torch.tree import tensors_in
 from numstab_core.base.errors import NumstabError, one_line
 
 

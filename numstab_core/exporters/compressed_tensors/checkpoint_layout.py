@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from numstab_core.backends.torch.devices import dtype_of
 from numstab_core.backends.torch.layer_discovery import layers_of
-from numstab_core.backends.torch.lazy_tensors import LazyTensor, in_memory
 from numstab_core.backends.torch.precision.hugging_face import transformers_silenced
+from numstab_core.backends.torch.weights.lazy_tensors import LazyTensor, in_memory
 from numstab_core.engine.precision import WeightLayout
 from numstab_core.engine.quantised_layers import Layer, LayerKind, fused_groups
 from numstab_core.engine.schemes import Scheme

@@ -12,8 +12,8 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from numstab_core.backends.torch.lazy_tensors import in_memory
 from numstab_core.backends.torch.precision.operand_rounding import rounded_with_grid
+from numstab_core.backends.torch.weights.lazy_tensors import in_memory
 from numstab_core.base.progress import Progress
 from numstab_core.engine.precision import LayerFormats
 from numstab_core.exporters.gguf.gguf_layout import PLAIN_TYPES, FileTensor, GgufLayout

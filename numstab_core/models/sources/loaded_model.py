@@ -74,6 +74,11 @@ class LoadedModel:
         """The torch module. It may be the caller's own, so it must not be changed."""
         return self.torch_model.module
 
+    @property
+    def stored_in(self) -> Format:
+        """The format of most of its weights, as it came."""
+        return self.origin.dtype if self.origin else self.executable.own_precision().narrow
+
     def prepared(self, options: RunOptions) -> Self:
         """This model as it is to run. Raises NumstabError if that will not fit, or cannot be done."""
         return replace(self, executable=self.executable.prepared(options, self.batches, silent))

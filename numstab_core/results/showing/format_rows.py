@@ -23,6 +23,7 @@ _ROUNDED_BY_RECIPE = {
 }
 # A few words for each kind of finding whose own name would not do.
 _REASONS = {
+    "as_served": "fails in 16 bits",
     "coarse": "too coarse",
     "constant": "a constant",
     "divergence": "output error",
@@ -177,7 +178,7 @@ def _rounded_in_trace(details: TraceDetails, format: str) -> str:
         return _ROUNDED_BY_RECIPE[details.recipe]
     others = [part for part, name in (("activations", scheme.activations), ("KV cache", scheme.kv_cache)) if name]
     weights = f"{_element_words(scheme.weights)} weights"
-    return " and ".join([weights, *others]) if others else f"{weights}, run in fp32"
+    return " and ".join([weights, *others]) if others else f"{weights} only"
 
 
 def _trace_row(run: Run) -> FormatRow:

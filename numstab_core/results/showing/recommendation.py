@@ -189,7 +189,8 @@ def _how_to_get(lead: str, row: FormatRow, run: Run) -> Step:
     if row.output is None and not holds_weights(run):
         return Step(f"{lead}. That holds for these values, and other inputs may give larger ones.")
     if row.bits < 16 and row.output:
-        return Step(f"{text} That was run in fp32. Trade-offs writes it for a runtime, and measures what it wrote.")
+        scope = " That was run in fp32." if run.kind == RunKind.SCAN else ""
+        return Step(f"{text}{scope} Trade-offs writes it for a runtime, and measures what it wrote.")
     if row.bits < 16:
         return Step(f"{text} To write it, open the weights with their config.")
     if has_steps(run.table):

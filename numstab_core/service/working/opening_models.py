@@ -13,7 +13,7 @@ from numstab_core.files.sources.file_versions import unchanged, versions_of
 from numstab_core.files.sources.grouping import model_files
 from numstab_core.models.inputs.prompt import InputOptions
 from numstab_core.models.sources.loaded_model import LoadedModel
-from numstab_core.models.sources.model_source import ModelSource
+from numstab_core.models.sources.model_source import ModelSource, fetched
 from numstab_core.models.sources.open_model import open_model
 from numstab_core.models.tasks.registry import OutputOptions
 from numstab_core.service.access import Access
@@ -70,7 +70,10 @@ def reopen_model(
 ) -> LoadedModel:
     """Open an answer's model with its inputs, for a follow-up. Raises NumstabError if its files have changed."""
     assert answer.model
-    if not unchanged(answer.files.stamps):
+    paths_then = {path for path, _ in answer.files.stamps}
+    paths_now = {path for path, _ in files_of_model(answer.model, access).stamps}
+    is_another_commit = paths_then and paths_now and paths_then.isdisjoint(paths_now)
+    if is_another_commit or not unchanged(answer.files.stamps):
         raise NumstabError(f"{answer.subject} has changed since it was opened. Open it again.")
     return open_requested_model(answer.model, inputs_of(answer.request), batching, run_options, access, progress)
 
@@ -80,8 +83,8 @@ def files_of_model(source: SourceSpec, access: Access) -> SourceFiles:
     if source.upload or source.location in catalogue.EXAMPLES:  # these never change
         return SourceFiles()
     place = allowed_place(source, access)
-    if not isinstance(place, Path):
-        return SourceFiles()
+    if not isinstance(place, Path):  # the Hub's cache has a folder for each commit, whose files never change
+        return SourceFiles(versions_of(fetched(place, "config", silent).glob("*.json")))
     graph_file = export_in([place]) or onnx_file_of(source, access, silent)
     return SourceFiles(versions_of([*model_files(place), graph_file] if graph_file else model_files(place)))
 

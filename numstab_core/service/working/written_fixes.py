@@ -10,20 +10,18 @@ from numstab_core.base.progress import Progress, stage_progress
 from numstab_core.models.inputs.prompt import InputOptions
 from numstab_core.service.access import Access
 from numstab_core.service.answers import Answer, WrittenFix
-from numstab_core.service.requests import PlanRequest, WriteFix
+from numstab_core.service.requests import WriteFix
 from numstab_core.service.working.checkpoints import pack_for_download
-from numstab_core.service.working.opening_models import open_requested_model
+from numstab_core.service.working.opening_models import reopen_model
 
 
 def write_fix(answer: Answer, step: WriteFix, access: Access, progress: Progress) -> Answer:
     """Add the written model to the answer, with the verdict from running it."""
-    request = answer.request
     assert answer.plan
-    assert isinstance(request, PlanRequest)
     fix = answer.plan.fixes[step.fix_index]
     batching = InputOptions(apart=is_for_a_graph(fix))
     opening, writing = stage_progress(progress, 0, 0.2), stage_progress(progress, 0.2, 1)
-    model = open_requested_model(request.subject, request.inputs, batching, RunOptions(), access, opening)
+    model = reopen_model(answer, batching, RunOptions(), access, opening)
     folder = access.uploads / step.destination.folder / f"{Path(model.label).stem}_{fix.format}"
     if is_for_a_graph(fix):
         from numstab_core.analyses.convert.onnx_graph import convert_graph  # it needs the onnx extra

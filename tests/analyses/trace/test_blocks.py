@@ -10,8 +10,9 @@ import transformers
 from torch import nn
 
 import numstab_core as ns
-from numstab_core.backends.torch import devices, lazy_tensors, memory, recording
+from numstab_core.backends.torch import devices, memory, recording
 from numstab_core.backends.torch.interception import keeping
+from numstab_core.backends.torch.weights import lazy_tensors
 from numstab_core.examples.transformer import load_example
 from tests.models.tiny import FOR_TEXT, SMALL, saved
 

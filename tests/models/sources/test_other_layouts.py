@@ -16,7 +16,7 @@ from tests.models.tiny import FOR_TEXT, SMALL, saved, tokenizer
 @pytest.mark.parametrize("recipe", ["cast", "load"])
 @pytest.mark.parametrize("options", [{}, {"use_dora": True}, {"modules_to_save": ["lm_head"]}], ids=str)
 def test_an_adapter_is_put_on_its_base(tmp_path, monkeypatch, recipe, options):
-    monkeypatch.setattr("numstab_core.backends.torch.lazy_tensors.FEWEST_LAZY_ELEMENTS", 0)
+    monkeypatch.setattr("numstab_core.backends.torch.weights.lazy_tensors.FEWEST_LAZY_ELEMENTS", 0)
     saved(tmp_path / "base", transformers.LlamaForCausalLM, **FOR_TEXT)
     base = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "base")
     tuned = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", **options)).eval()

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from numstab_core.analyses.diff.modules.weight_comparison import partnered_tensors, pieces_of, weights_agree
-from numstab_core.backends.torch.lazy_tensors import extremes, in_memory
 from numstab_core.backends.torch.pairing.activation_cache import CallKey
 from numstab_core.backends.torch.structure import repeated_blocks
 from numstab_core.backends.torch.torch_model import TorchModel
+from numstab_core.backends.torch.weights.lazy_tensors import extremes, in_memory
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.engine.module_names import inside, lineage
 from numstab_core.engine.ops.op_records import OpKey

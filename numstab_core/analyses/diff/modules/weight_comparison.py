@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from numstab_core.backends.torch.lazy_tensors import LazyTensor, in_memory
 from numstab_core.backends.torch.pairing.activation_cache import sample_of
 from numstab_core.backends.torch.private import is_dropout
+from numstab_core.backends.torch.weights.lazy_tensors import LazyTensor, in_memory
 from numstab_core.engine.module_names import lineage
 from numstab_core.numerics.arrays import as_array
 from numstab_core.rules.patterns import MOST_VALUES, how_it_differs

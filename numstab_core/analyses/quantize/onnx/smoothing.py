@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from numstab_core.backends.torch.fast_product import fast_product
 from numstab_core.backends.torch.precision.operand_rounding import rounded_activations
+from numstab_core.backends.torch.weights.fast_product import fast_product
 from numstab_core.engine.precision import LayerFormats
 
 _STRENGTHS = (0.3, 0.5, 0.7)  # how much of the channels' spread goes into the weights

@@ -12,9 +12,9 @@ from numstab_core.backends.torch.devices import dtype_of
 from numstab_core.backends.torch.interception.block_calls import BlockCall
 from numstab_core.backends.torch.interception.intercept import Call, Interceptor
 from numstab_core.backends.torch.isolation import generator_of, tf32_set
-from numstab_core.backends.torch.lazy_tensors import extremes
 from numstab_core.backends.torch.precision.emulation import UnderPrecision
 from numstab_core.backends.torch.precision.operand_rounding import LayerRounder
+from numstab_core.backends.torch.weights.lazy_tensors import extremes
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.engine.ops.op_records import OpRecord
 from numstab_core.engine.precision import Precision

@@ -1,6 +1,7 @@
 """Gives each of torch's functions the name of its op."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from numstab_core.engine.ops import op_names
@@ -22,10 +23,16 @@ _IN_PLACE_OPERATORS = op_names.names(
 
 def op_name_of(function: Callable[..., Any]) -> tuple[str, bool]:
     """Return a function's op name, the same for `x + y`, `x.add(y)` and `x += y`, and whether it works in place."""
-    name = getattr(function, "__name__", type(function).__name__).partition(".")[0]
+    name = getattr(function, "__name__", type(function).__name__)
     if name == "__get__":  # a property; few of them give tensors
         attribute = getattr(getattr(function, "__self__", None), "__name__", "")
         return (attribute if attribute in ("T", "mT", "data") else "get"), False
+    return _op_named(name)
+
+
+@cache
+def _op_named(function_name: str) -> tuple[str, bool]:
+    name = function_name.partition(".")[0]
     if name in _IN_PLACE_OPERATORS:
         op = name.strip("_").removeprefix("i")
         return _ALIASES.get(op, op), True

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from numstab_core.backends.torch.interception.function_names import PASSIVE, op_name_of
-from numstab_core.backends.torch.lazy_tensors import storage_of
 from numstab_core.backends.torch.private import is_inside_vmap, run_body, tree_map
 from numstab_core.backends.torch.tree import is_complex, is_real, tensors_in
+from numstab_core.backends.torch.weights.lazy_tensors import storage_of
 from numstab_core.engine.ops import op_names
 from numstab_core.engine.ops.op_records import OpKey
 from numstab_core.results.sites import Site

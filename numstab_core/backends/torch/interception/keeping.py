@@ -13,9 +13,9 @@ from torch.autograd.graph import get_gradient_edge
 from numstab_core.backends.torch.interception.block_calls import BlockCall, Boundary, ReferenceValue
 from numstab_core.backends.torch.interception.intercept import Call, Interceptor
 from numstab_core.backends.torch.isolation import generator_of
-from numstab_core.backends.torch.lazy_tensors import LazyTensor, storage_of
 from numstab_core.backends.torch.private import next_node_number, tree_leaves, version_of
 from numstab_core.backends.torch.tree import tensors_in
+from numstab_core.backends.torch.weights.lazy_tensors import LazyTensor, storage_of
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError
 from numstab_core.engine.ops import op_names

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from numstab_core.backends.torch.interception.intercept import Call
-from numstab_core.backends.torch.lazy_tensors import offset_of, storage_of
 from numstab_core.backends.torch.tree import is_real, tensors_in
+from numstab_core.backends.torch.weights.lazy_tensors import offset_of, storage_of
 from numstab_core.engine import name_guesses
 from numstab_core.engine.ops import op_names
 

@@ -10,8 +10,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from numstab_core.backends.torch.interception.intercept import Call
 from numstab_core.backends.torch.interception.weight_usage import WeightUsage
-from numstab_core.backends.torch.lazy_tensors import LazyTensor
 from numstab_core.backends.torch.precision.emulation import UnderPrecision
+from numstab_core.backends.torch.weights.lazy_tensors import LazyTensor
 from numstab_core.engine.ops import op_names
 from numstab_core.engine.precision import Precision
 from numstab_core.results.sites import Site

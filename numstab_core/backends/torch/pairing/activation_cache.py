@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from numstab_core.backends.torch.lazy_tensors import in_memory
 from numstab_core.backends.torch.private import version_of
 from numstab_core.backends.torch.spill import SpillingStore
 from numstab_core.backends.torch.tree import is_real, tensors_in
+from numstab_core.backends.torch.weights.lazy_tensors import in_memory
 from numstab_core.engine import name_guesses
 from numstab_core.numerics.masks import could_be_fill
 

@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from numstab_core.backends.torch.devices import format_of_dtype
-from numstab_core.backends.torch.lazy_tensors import in_memory
 from numstab_core.backends.torch.pairing.activation_cache import (
     ActivationCache,
     CallKey,
@@ -26,6 +25,7 @@ from numstab_core.backends.torch.pairing.sample_index import SampleIndex
 from numstab_core.backends.torch.pairing.steps import Step
 from numstab_core.backends.torch.private import tree_map, version_of
 from numstab_core.backends.torch.tree import is_real, tensors_in
+from numstab_core.backends.torch.weights.lazy_tensors import in_memory
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.engine.module_names import lineage
 from numstab_core.numerics.arrays import as_array

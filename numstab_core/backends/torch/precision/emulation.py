@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from numstab_core.backends.torch.devices import dtype_of
 from numstab_core.backends.torch.interception.intercept import Call, Interceptor
 from numstab_core.backends.torch.isolation import tf32_set
-from numstab_core.backends.torch.lazy_tensors import LazyTensor
 from numstab_core.backends.torch.precision import tf32
 from numstab_core.backends.torch.precision.autocast import autocast
 from numstab_core.backends.torch.precision.operand_rounding import LayerRounder, RoundedCall
@@ -18,6 +17,7 @@ from numstab_core.backends.torch.precision.partial_sums import split_product
 from numstab_core.backends.torch.precision.worse_device import devices_may_differ, run_on_worse_device
 from numstab_core.backends.torch.private import cuda_autocast_allowed
 from numstab_core.backends.torch.tree import tensors_in
+from numstab_core.backends.torch.weights.lazy_tensors import LazyTensor
 from numstab_core.engine.ops import op_names
 from numstab_core.engine.precision import Precision
 from numstab_core.numerics.formats import FP32, MODEL_FORMATS, TF32

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from numstab_core.backends.torch.lazy_tensors import in_memory
+from numstab_core.backends.torch.weights.lazy_tensors import in_memory
 from numstab_core.base.errors import NumstabError
 
 _ADAPTED = re.compile(r"\.(base_layer|original_module)\.")  # where PEFT moves a layer that it wraps

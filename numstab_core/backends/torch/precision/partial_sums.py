@@ -10,8 +10,8 @@ from functools import cached_property, reduce
 import torch
 from torch import Tensor
 
-from numstab_core.backends.torch.fast_product import fast_product
 from numstab_core.backends.torch.interception.intercept import Call
+from numstab_core.backends.torch.weights.lazy_tensors import products_of_parts
 from numstab_core.numerics.kernels.partial_sums import has_harmful_partial_sum
 
 _PARTS = 4
@@ -58,20 +58,20 @@ def split_product(call: Call) -> SplitProduct | None:
     left, right, bias = operands
     if not _may_be_split(left, right):
         return None
-    dtype = left.dtype
-    shape = None
-    if right.dim() == 2:  # as one matrix product, so that a large weight is never expanded
-        shape = (*left.shape[:-1], right.shape[-1])
-        left = left.reshape(-1, left.shape[-1])
-    pairs = zip(left.float().chunk(_PARTS, -1), right.float().chunk(_PARTS, -2), strict=True)
+    return SplitProduct(_parts(left, right), bias=None if bias is None else bias.float(), dtype=left.dtype)
+
+
+def _parts(left: Tensor, right: Tensor) -> list[Tensor]:
+    if right.dim() > 2:
+        return _parts_with_gradients(left, right)
+    rows = left.reshape(-1, left.shape[-1])  # as one matrix product, so that a large weight is never expanded
     needs_gradient = torch.is_grad_enabled() and (left.requires_grad or right.requires_grad)
-    multiply = fast_product if shape and type(right) is Tensor and not needs_gradient else torch.matmul
-    parts = [multiply(columns, rows) for columns, rows in pairs]
-    return SplitProduct(
-        parts=[part.view(shape) for part in parts] if shape else parts,
-        bias=None if bias is None else bias.float(),
-        dtype=dtype,
-    )
+    parts = _parts_with_gradients(rows, right) if needs_gradient else products_of_parts(rows, right, _PARTS)
+    return [part.view(*left.shape[:-1], -1) for part in parts]
+
+
+def _parts_with_gradients(left: Tensor, right: Tensor) -> list[Tensor]:
+    return list(map(torch.matmul, left.float().chunk(_PARTS, -1), right.float().chunk(_PARTS, -2)))
 
 
 def _factors_and_bias(call: Call) -> tuple[Tensor, Tensor, Tensor | None] | None:

@@ -10,7 +10,7 @@ import transformers
 from torch import Tensor, nn
 
 from numstab_core.backends.torch.diffusion.library import library
-from numstab_core.backends.torch.lazy_tensors import lazy_tensor
+from numstab_core.backends.torch.weights.lazy_tensors import lazy_tensor
 from numstab_core.base.errors import MissingFileError, NumstabError
 from numstab_core.base.phrases import first_of
 from numstab_core.files.sources import variants

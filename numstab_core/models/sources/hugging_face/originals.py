@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from numstab_core.backends.torch.lazy_tensors import in_memory
+from numstab_core.backends.torch.weights.lazy_tensors import in_memory
 from numstab_core.files.tensor import Tensor, flat_range
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.formats import FP32

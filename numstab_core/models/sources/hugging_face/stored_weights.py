@@ -13,8 +13,8 @@ from torch import Tensor
 from transformers.modeling_utils import load_state_dict
 
 from numstab_core.backends.torch.devices import dtype_of
-from numstab_core.backends.torch.lazy_tensors import lazy_tensor
 from numstab_core.backends.torch.precision.hugging_face import transformers_silenced
+from numstab_core.backends.torch.weights.lazy_tensors import lazy_tensor
 from numstab_core.base.damaged import reading_file
 from numstab_core.base.errors import MissingFileError, NumstabError
 from numstab_core.base.phrases import first_of

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from numstab_core.backends.torch.devices import CPU
-from numstab_core.backends.torch.fast_product import fast_product, multiplier_for
-from numstab_core.backends.torch.kept_weights import KeptWeights
 from numstab_core.backends.torch.private import COPY_OP, empty_wrapper, tree_map, written_arguments
+from numstab_core.backends.torch.weights.fast_product import fast_product, multiplier_for
+from numstab_core.backends.torch.weights.kept_weights import KeptWeights
 from numstab_core.base.errors import NumstabError
 
 FEWEST_LAZY_ELEMENTS = 1 << 16  # a smaller weight is cheaper to copy once
@@ -39,6 +39,10 @@ class Placement:
 
     device: torch.device = CPU
     kept: KeptWeights | None = None
+
+    def start_run(self) -> None:
+        if self.kept:
+            self.kept.start_run()
 
 
 ON_THE_CPU = Placement()
@@ -85,10 +89,13 @@ class LazyTensor(Tensor):
             part = part.to(step) if isinstance(step, torch.dtype) else step(part)
         return part
 
-    def made_once(self, how: Hashable, make: Callable[[], Converted]) -> Converted:
-        """The result of `make`, which is this weight in another form. It may be kept, so it must not be written to."""
-        kept = self.placement.kept
-        return kept.converted(self.source, (*self.steps, how), self.nbytes, make) if kept else make()
+    def made_once(self, how: Hashable, make: Callable[[], Converted], dtype: torch.dtype | None = None) -> Converted:
+        """The result of `make`, which is this weight in another form, and perhaps in another `dtype`.
+
+        It may be kept, so it must not be written to.
+        """
+        kept, size = self.placement.kept, self.numel() * (dtype or self.dtype).itemsize
+        return kept.converted(self.source, (*self.steps, how), size, make) if kept else make()
 
     def cast(self, dtype: torch.dtype, placement: Placement | None = None) -> "LazyTensor":
         steps = list(self.steps)
@@ -108,9 +115,9 @@ class LazyTensor(Tensor):
         result = _without_a_copy(func, args, kwargs)
         if result is not None:
             return result
-        if func.is_view:  # of a copy, in which a write would be lost. A LazyTensor refuses one, but cannot be complex.
+        if func.is_view:  # of a copy, in which a write would be lost. A LazyTensor refuses one.
             args, kwargs = tree_map(partial(in_memory, copy=True), (args, kwargs))
-            return tree_map(lambda view: view if view.is_complex() else _read_only(view), func(*args, **kwargs))
+            return tree_map(lambda view: _read_only(view.resolve_conj().resolve_neg()), func(*args, **kwargs))
         args, kwargs = tree_map(_for_reading, (args, kwargs))
         return func(*args, **kwargs)
 
@@ -216,10 +223,28 @@ def _product(bias: Tensor | None, x: Tensor, matrix: Tensor) -> Tensor | None:
     has_one_type = x.dtype == matrix.dtype and (bias is None or bias.dtype == x.dtype)
     if not (isinstance(matrix, LazyTensor) and matrix.is_cpu and has_one_type and x.itemsize >= 4):
         return None
-    if matrix.placement.kept and 0 < len(x) <= _MOST_ROWS_OF_A_SHORT_INPUT:
+    if _is_worth_keeping(x, matrix):
         result = matrix.made_once("as a factor", lambda: multiplier_for(in_memory(matrix)))(x)
         return result if bias is None else result.add_(bias)
     return _product_in_pieces(bias, x, matrix)
+
+
+def products_of_parts(x: Tensor, matrix: Tensor, count: int) -> list[Tensor]:
+    """The fp32 products that add up to `x @ matrix`, with its sum cut into `count` parts. They have no gradient."""
+    columns = x.float().chunk(count, 1)
+    if not (isinstance(matrix, LazyTensor) and _is_worth_keeping(x, matrix)):
+        multiply = torch.mm if isinstance(matrix, LazyTensor) else fast_product
+        return list(map(multiply, columns, matrix.float().chunk(count)))
+
+    def multipliers() -> list[Callable[[Tensor], Tensor]]:
+        return [multiplier_for(rows) for rows in in_memory(matrix).float().chunk(count)]
+
+    by_part = matrix.made_once(("as factors", count), multipliers, torch.float32)
+    return [multiply(part) for multiply, part in zip(by_part, columns, strict=True)]
+
+
+def _is_worth_keeping(x: Tensor, matrix: LazyTensor) -> bool:
+    return matrix.placement.kept is not None and 0 < len(x) <= _MOST_ROWS_OF_A_SHORT_INPUT
 
 
 def _product_in_pieces(bias: Tensor | None, x: Tensor, matrix: LazyTensor) -> Tensor:

@@ -5,9 +5,9 @@ from torch import Tensor, nn
 
 from numstab_core.backends.torch.devices import DTYPES_OF_16_BITS, format_of_dtype
 from numstab_core.backends.torch.failures import execute
-from numstab_core.backends.torch.lazy_tensors import FEWEST_LAZY_ELEMENTS, ON_THE_CPU, Placement, in_memory
 from numstab_core.backends.torch.memory import can_copy
 from numstab_core.backends.torch.precision.emulation import UnderPrecision
+from numstab_core.backends.torch.weights.lazy_tensors import FEWEST_LAZY_ELEMENTS, ON_THE_CPU, Placement, in_memory
 from numstab_core.backends.torch.workload import Batch, Workload, converter, copied, lazy_copy
 from numstab_core.engine.precision import IN_FP32, Precision, SiteFormats
 from numstab_core.numerics.formats import FP32

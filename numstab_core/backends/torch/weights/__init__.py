@@ -1,0 +1,1 @@
+"""Weights that stay where they are stored, and the products with them."""
