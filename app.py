@@ -7,14 +7,14 @@ from numstab_core.results.showing.format_rows import NOT_RUN
 from numstab_core.results.showing.kinds import presentation
 from numstab_core.results.showing.recommendation import recommend
 from numstab_core.results.vocabulary import RunKind
-from numstab_core.service.viewing import could_be_put_in_a_model, rows_of
+from numstab_core.service.viewing import could_be_put_in_a_model, is_ranking, rows_of
 from numstab_core.ui import shell
 from numstab_core.ui.forms import form, model_run_form, naming_model, open_form
 from numstab_core.ui.markdown import plain
 from numstab_core.ui.state import address
 from numstab_core.ui.state.choices import linked
 from numstab_core.ui.state.server import this_tab
-from numstab_core.ui.views import findings, headings, overview, recent, ways_in, widgets
+from numstab_core.ui.views import findings, headings, overview, ranking, recent, ways_in, widgets
 
 view = shell.begin("Home", runs_model=True)
 if view is None:
@@ -26,6 +26,12 @@ with form.frame("Open another", "folder_open", view.answer if view else None):
         ways_in.ways_in()
     recent.recent_results()
 if view is None:
+    st.stop()
+
+if is_ranking(view.answer):
+    ranking.ranking(view, None)
+    link = address.of(this_tab())
+    st.page_link("pages/Compare.py", label="See each in full", icon=":material/arrow_forward:", query_params=link)
     st.stop()
 
 run = view.run

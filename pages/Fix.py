@@ -10,7 +10,7 @@ from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Slot
 from numstab_core.ui.views import findings, fixes, headings, widgets
 
-shell.begin("Fix")
+shell.begin("Fix", draws_view=False)
 answer = this_tab().answer(Slot.PLAN)
 if answer is None:
     st.header("Fix", anchor=False)
@@ -27,10 +27,6 @@ plan = answer.plan
 fix = fixes.chosen_fix(plan, answer.token)
 headings.heading(answer, headline(plan, fix), f"Asked for {plan.format}. {budget_text(plan)}", request)
 fixes.cards(plan, answer.token)
-st.caption(
-    "KL is how far the predicted distribution moves, in nats. Headroom is how many times the largest activation can "
-    "double before it overflows."
-)
 if fix is plan.fixes[0]:
     findings.checks(plan.checks, plan.evidence)
 

@@ -12,7 +12,7 @@ from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Slot
 from numstab_core.ui.views import badges, headings, widgets
 
-shell.begin("Stability")
+shell.begin("Stability", draws_view=False)
 answer = this_tab().answer(Slot.STABILITY)
 if answer is None:
     st.header("Stability", anchor=False)

@@ -73,7 +73,8 @@ def to_arrow(table: pd.DataFrame) -> pa.Table:
 
 def values_in(table: pd.DataFrame) -> int:
     """Count the values that a table's rows are about. A tensor has a row in each format, and counts once."""
-    return int(table.drop_duplicates(["step", "rank", "position", "name", "seconds"])["count"].sum())
+    is_repeat = table.duplicated(["step", "rank", "position", "name", "seconds"]).to_numpy()
+    return int(table["count"].to_numpy()[~is_repeat].sum())
 
 
 def has_steps(table: pd.DataFrame) -> bool:

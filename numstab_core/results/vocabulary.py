@@ -1,6 +1,7 @@
 """The fixed words of a result. Each is also the plain string that tables, files and JSON hold."""
 
 from enum import StrEnum
+from functools import cached_property
 
 
 class Word(StrEnum):
@@ -9,7 +10,7 @@ class Word(StrEnum):
     A result that users get holds the plain `value`, since YAML and `torch.load` refuse an enum.
     """
 
-    @property
+    @cached_property
     def rank(self) -> int:
         """Its index in its enum. Verdicts and severities go from best to worst."""
         return list(type(self)).index(self)

@@ -18,11 +18,14 @@ from numstab_core.ui.views import headings, status
 _SIDEBAR_PIXELS = 330  # for two columns of links
 
 
-def begin(title: str, runs_model: bool = False, follows_recording: bool = False) -> View | None:
+def begin(
+    title: str, runs_model: bool = False, follows_recording: bool = False, draws_view: bool = True
+) -> View | None:
     """Draw the frame of a page, and return the view of what is open, if anything is. Every page calls this first.
 
     With `runs_model`, the page shows a checkpoint's verdicts, so its model is run to judge it by its output.
     With `follows_recording`, the page is redrawn as an open recording grows, unless the user has turned that off.
+    Without `draws_view`, the page has an answer of its own, and gets no warnings about what is open.
     """
     launch.forbid_address_lookups()  # for a server that was started with `streamlit run`
     st.set_page_config(
@@ -44,7 +47,7 @@ def begin(title: str, runs_model: bool = False, follows_recording: bool = False)
     status.watch(is_following)
     with st.container(key="notices"):  # always there, so that what follows keeps its place and its state
         status.notices(title)
-        if view:
+        if view and draws_view:
             _caveats(view, is_following)
             _offer_follow_ups(view, formats, runs_model)
     return view

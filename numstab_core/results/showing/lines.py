@@ -32,11 +32,15 @@ def table_lines(rows: Iterable[Sequence[object]], text_columns: int = 1) -> list
 
 def cause_and_fix(findings: Iterable[Finding]) -> Iterator[str]:
     """The worst serious finding with its advice, and what kinds of others there are."""
-    serious = [finding for finding in worst_first(findings) if finding.is_serious]
+    findings = worst_first(findings)
+    serious = [finding for finding in findings if finding.is_serious]
     if not serious:
         return
     worst, *others = serious
     yield f"Cause: {worst.message}"
+    about_an_op = next((finding for finding in findings if finding.op), None)
+    if worst.kind == "task_measure" and about_an_op:
+        yield f"Where: {about_an_op.message}"
     yield f"Fix: {worst.advice}"
     if others:
         kinds = dict.fromkeys(finding.kind.replace("_", " ") for finding in others)

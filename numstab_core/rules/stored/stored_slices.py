@@ -1,7 +1,7 @@
 """Is a part of a tensor ruined, although the whole looks fine? The rules that a scan and a comparison share."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -95,15 +95,15 @@ def worst_slice(rows: AxisSums, columns: AxisSums, row: Mapping[Any, Any]) -> Sl
     return min(rows.worst(dead_energy), columns.worst(dead_energy), key=lambda slice: slice.sqnr_db)
 
 
-def rounding_may_ruin_a_slice(row: Mapping[Any, Any]) -> bool:
-    """Whether a row of a table shows enough values rounded to zero for a slice to be ruined.
+def rounding_may_ruin_a_slice(shape: Sequence[int], underflow: int, zeros: int) -> bool:
+    """Whether enough of a tensor's values have rounded to zero for a slice to be ruined.
 
     At an SQNR of RUINED_DB, about four in ten of a slice's values round to zero. With fewer, no slice need be measured.
     """
-    if not row["underflow"]:
+    if not underflow:
         return False
-    shortest = min(matrix_shape(tuple(row["shape"])))
-    return bool(shortest > 1 and row["underflow"] + row["zeros"] >= max(shortest, FEWEST_VALUES) / 4)
+    shortest = min(matrix_shape(tuple(shape)))
+    return bool(shortest > 1 and underflow + zeros >= max(shortest, FEWEST_VALUES) / 4)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ into a StoredTensor of its own.
 
 import math
 from collections.abc import Iterator
-from dataclasses import fields, replace
+from dataclasses import replace
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -31,8 +32,9 @@ from numstab_core.rules.training.update_rules import update_findings
 
 _BADNESS = value_rules.BADNESS | cast_rules.BADNESS
 
+_FIELDS = StoredTensor.__struct_fields__[2:]  # after its thresholds and its location
 # The columns that are also fields of a StoredTensor.
-_CASE_COLUMNS = [field.name for field in fields(StoredTensor) if field.name in COLUMNS]
+_CASE_COLUMNS = [name for name in _FIELDS if name in COLUMNS]
 _TEXT_COLUMNS = [name for name in _CASE_COLUMNS if COLUMNS[name] == TEXT]
 # A gradient is only noise below this share of its module's largest: what an fp32 sum of a million terms leaves behind.
 _GRADIENT_NOISE = 2.0**-14
@@ -206,22 +208,18 @@ def _findings(
     per_format: bool,
 ) -> Iterator[Finding]:
     """Yield the rule's finding for each of these rows. With `per_format`, it names the row's format."""
-    columns = {name: values[rows].tolist() for name, values in arrays.items()}
-    for name in (*_TEXT_COLUMNS, "name", "module", "op", "parameter"):
-        columns[name] = table[name].array.take(rows).to_numpy().tolist()
-    steps = [None if step is pd.NA else step for step in table["step"].array.take(rows).tolist()]
 
-    for step, *values in zip(steps, *columns.values(), strict=True):
-        row = dict(zip(columns, values, strict=True))
-        location = Location(
-            name=row.pop("name"),
-            module=row.pop("module"),
-            op=row.pop("op"),
-            format=row["format"] if per_format else None,
-            step=step,
-        )
-        parameter = row.pop("parameter")
-        finding = rule.finding(StoredTensor(thresholds, location, **row))
+    def of_rows(name: str) -> list[Any]:
+        values: list[Any] = (arrays[name][rows] if name in arrays else table[name].array.take(rows).to_numpy()).tolist()
+        return values
+
+    steps = [None if step is pd.NA else step for step in table["step"].array.take(rows).tolist()]
+    formats = of_rows("format") if per_format else [None] * len(rows)
+    locations = map(Location, of_rows("name"), of_rows("module"), of_rows("op"), formats, steps)
+    cases = map(StoredTensor, repeat(thresholds), locations, *map(of_rows, _FIELDS))
+
+    for case, step, parameter in zip(cases, steps, of_rows("parameter"), strict=True):
+        finding = rule.finding(case)
         if parameter:
             finding = replace(finding, message=f"{finding.message} It is the optimizer's state for {parameter}.")
         if step is not None:

@@ -1,9 +1,9 @@
 """The case that the rules in cast_rules.py and value_rules.py are asked about."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from numstab_core.results.verdicts import Thresholds
@@ -16,8 +16,7 @@ def is_quantised_by_default(axes: Any, role: Any) -> Any:
     return (axes > 1) & (role != Role.BUFFER) & (role != Role.OPTIMIZER)
 
 
-@dataclass(frozen=True)
-class StoredTensor:
+class StoredTensor(msgspec.Struct, frozen=True):
     """A tensor in a format, under the names of the table's columns.
 
     A rule's condition gets all rows at once, with an array in each field, and its words get one row.

@@ -160,7 +160,7 @@ def _may_have_a_ruined_slice(row: dict[str, Any]) -> bool:
     if min(matrix_shape(row["shape"])) == 1 or not CLEARED_DB <= row["sqnr_db"] < math.inf:
         return False
     is_only_rounded = row["max_ulp_error"] <= 1  # once or twice
-    return not is_only_rounded or rounding_may_ruin_a_slice(row)
+    return not is_only_rounded or rounding_may_ruin_a_slice(row["shape"], row["underflow"], row["zeros"])
 
 
 def _sum_slices(pair: TensorPair, start: int, stop: int) -> SliceSums:

@@ -61,10 +61,11 @@ def slice_findings(table: pd.DataFrame, tensors: Sequence[Tensor], compute: Comp
     `tensors` has the tensor of each row. Those that the table leaves in doubt are read again.
     """
     flushing = np.flatnonzero((table["sqnr_db"].to_numpy() >= CLEARED_DB) & (table["underflow"].to_numpy() > 0))
-    if not flushing.size:
+    shapes = (tensors[row].shape for row in flushing)
+    underflows, zeros = (table[name].to_numpy()[flushing].tolist() for name in ("underflow", "zeros"))
+    in_doubt = flushing[np.fromiter(map(rounding_may_ruin_a_slice, shapes, underflows, zeros), bool)]
+    if not in_doubt.size:
         return
-    counts = table[["shape", "underflow", "zeros"]].iloc[flushing].to_dict("records")
-    in_doubt = flushing[[rounding_may_ruin_a_slice(row) for row in counts]]
     in_doubt = np.setdiff1d(in_doubt, _cleared_in_stacks(table, in_doubt, tensors, compute))
     suspects = table[_COLUMNS].iloc[in_doubt].to_dict("records")
     rounded = [
@@ -100,6 +101,7 @@ def _sound_members(format: Target, stack: Stack, start: int, stop: int) -> list[
     rounded = rounded_stack(values, shape, format) if isinstance(format, ScaledFormat) else round_to(values, format)
     with np.errstate(invalid="ignore"):
         energy, noise = np.square(values, dtype=np.float64), np.square(rounded - values, dtype=np.float64)
-        margins = (energy - 10 ** (RUINED_DB / 10) * noise).reshape(-1, *matrix_shape(shape))
+        noise *= 10 ** (RUINED_DB / 10)
+        margins = np.subtract(energy, noise, out=energy).reshape(-1, *matrix_shape(shape))
         is_sound = (margins.sum(1) >= 0).all(1) & (margins.sum(2) >= 0).all(1) & (values.min(1) > MILDEST_FILL)
     return list(compress(positions, is_sound))

@@ -89,7 +89,7 @@ def _worst_slices(array: NDArray[Any], rows: list[dict[str, Any]]) -> dict[str, 
     """The worst row or column of an array in each format that could ruin one. `rows` are those of `_measure`."""
     worst = {}
     for format, row in zip(_FORMATS, rows, strict=True):
-        if row["sqnr_db"] >= CLEARED_DB and rounding_may_ruin_a_slice(row):
+        if row["sqnr_db"] >= CLEARED_DB and rounding_may_ruin_a_slice(row["shape"], row["underflow"], row["zeros"]):
             tensor = Tensor("", array.shape, format_of(array.dtype) or FP64, partial(flat_range, array), identity=None)
             sums = sum_slices(RoundedTensor(tensor, format), 0, array.size)
             worst[format.name] = worst_slice(sums.rows, sums.columns, row)

@@ -13,7 +13,7 @@ from numstab_core.service.requests import InputSpec, OpenRequest, SourceSpec, Tr
 from numstab_core.ui.forms import free_axes, input_kinds, uploading
 from numstab_core.ui.forms.form import typed_location
 from numstab_core.ui.markdown import code
-from numstab_core.ui.state.choices import kept
+from numstab_core.ui.state.choices import is_about, kept
 from numstab_core.ui.state.server import this_tab
 from numstab_core.ui.state.tab import Slot
 
@@ -126,7 +126,8 @@ def _subject_field(prefix: str, examples: Sequence[str], title: str) -> SourceSp
         return SourceSpec(upload=upload)
     allows_paths = this_tab().service.access.allows_local_paths
     label = "Hugging Face id, folder, or .onnx or .pt2 file" if allows_paths else "Hugging Face id"
-    typed = st.text_input(label, placeholder="google/flan-t5-small", **kept(f"{prefix}:place", ""))
+    example = "stabilityai/sdxl-vae" if is_about("pictures") else "google/flan-t5-small"
+    typed = st.text_input(label, placeholder=example, **kept(f"{prefix}:place", ""))
     return SourceSpec(typed_location(typed))
 
 

@@ -6,6 +6,9 @@ from numstab_core.analyses.plan.saved_plan import Fix, Plan, headroom_text, size
 from numstab_core.ui.markdown import plain
 from numstab_core.ui.views import badges
 
+_KL = "KL is how far the predicted distribution moves, in nats."
+_SQNR = "SQNR is the output's size over its error's, where 6 dB is one bit."
+
 
 def _key(token: str) -> str:
     return f"chosen_fix:{token}"
@@ -35,6 +38,8 @@ def cards(plan: Plan, token: str) -> None:
                     badges.badge("pass" if fix.met else "fail")
                 st.text(fix.summary)
                 st.caption("  \n".join(_figures(plan, fix)))
+    measure = _SQNR if chosen.searched.kl is None else _KL
+    st.caption(f"{measure} Headroom is how many times the largest activation can double before it overflows.")
 
 
 def _figures(plan: Plan, fix: Fix) -> list[str]:

@@ -95,7 +95,7 @@ def estimate_sentence(costs: FormatCosts, mix: Mix, budget: ChosenBudget, limit:
     sentence = f"**{opening} takes {size}, with {error_text(costs, mix.error)}.**"
     if limit:
         side = "past" if mix.error > limit else "within"
-        sentence += f" That is {side} the limit of {costs.shown(limit):g}{'' if costs.basis == 'kl' else ' dB'}."
+        sentence += f" That is {side} {costs.shown(limit):g}{'' if costs.basis == 'kl' else ' dB'}, where risky begins."
     return sentence
 
 
