@@ -9,8 +9,10 @@ from support.timing import best_of, print_table
 
 import numstab_core as ns
 from numstab_core.analyses.trace.candidates import MOST_RECIPES_AND_FORMATS, trace_all_recipes
+from numstab_core.analyses.trace.scheme_verdicts import judge_schemes
 from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.base.progress import silent
+from numstab_core.engine.schemes import USUAL_SCHEMES
 from numstab_core.models.inputs.built_in_texts import PROSE
 from numstab_core.models.sources.loaded_model import from_module
 from numstab_core.service.access import Access
@@ -34,8 +36,13 @@ def trace_costs(name):
     times = best_of(2, plain=partial(plain_pass, model, batches), trace=partial(ns.trace, model, batches))
     times |= best_of(1, grid=partial(trace_all_recipes, from_module(model, batches), RunOptions(), silent))
     further = (times["grid"] - times["trace"]) / (MOST_RECIPES_AND_FORMATS - 1)
+    kept = from_module(model, batches)  # as the dashboard has it, once the recipes have run
+    kept.executable.keep_outputs()
+    list(kept.executable.run(kept.batches))
+    times |= best_of(1, schemes=partial(judge_schemes, kept, USUAL_SCHEMES, RunOptions(), silent))
     plain = times["plain"]
-    return name, f"{plain:.1f} s", f"{times['trace'] / plain:.1f}", f"{further / plain:.1f}"
+    costs = times["trace"], further, times["schemes"] / len(USUAL_SCHEMES)
+    return name, f"{plain:.1f} s", *(f"{seconds / plain:.1f}" for seconds in costs)
 
 
 def follow_up_costs(name):
@@ -49,7 +56,7 @@ def follow_up_costs(name):
 if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
-    headers = "model", "plain pass", "a trace (target 3)", "each further verdict of the grid (target 1.3)"
-    print_table("Traces, in plain passes", headers, map(trace_costs, MODELS))
+    headers = "model", "plain pass", "a trace (3)", "each further recipe (1.3)", "each scheme (1.3)"
+    print_table("Traces in plain passes, with their targets", headers, map(trace_costs, MODELS))
     headers = "model", "anew", "with the model kept", "ratio"
     print_table("A plan in the dashboard", headers, map(follow_up_costs, MODELS))

@@ -110,7 +110,7 @@ def runs_by_format(view: View) -> dict[str, Run]:
         return dict.fromkeys(view.run.table["format"].unique(), view.run)
     recipe = TraceDetails.of(view.run).recipe
     traces = [view.answer.runs[row.name] for row in rows_of(view)]
-    alike = [run for run in traces if TraceDetails.of(run).recipe is recipe]
+    alike = [run for run in traces if TraceDetails.of(run).recipe is recipe and not awaits_blame(run)]
     return {format: run for run in (*alike, view.run) for format in run.verdicts}
 
 
@@ -178,6 +178,18 @@ def missing_schemes(answer: Answer) -> FollowUp | None:
     if all(scheme in answer.runs for scheme in USUAL_SCHEMES):
         return None
     return TraceSchemes(USUAL_SCHEMES)
+
+
+def awaits_blame(run: Run) -> bool:
+    """Whether the run is of a scheme that has its verdict, and whose layers have not been traced."""
+    scheme = TraceDetails.of(run).scheme if run.kind == RunKind.TRACE else None
+    return scheme is not None and scheme.awaits_blame
+
+
+def missing_blame(view: View) -> FollowUp | None:
+    """The follow-up that traces the layers of the scheme that is shown, if they have not been."""
+    is_of_a_model = isinstance(view.answer.request, TraceRequest)
+    return TraceSchemes((view.variant,)) if is_of_a_model and awaits_blame(view.run) else None
 
 
 def traces_schemes_unasked(answer: Answer) -> bool:

@@ -6,7 +6,7 @@ import streamlit as st
 
 from numstab_core.base.phrases import listed
 from numstab_core.results.showing.kinds import headline
-from numstab_core.service.viewing import View, missing_scan, missing_sensitivity, runs_model_unasked
+from numstab_core.service.viewing import View, missing_blame, missing_scan, missing_sensitivity, runs_model_unasked
 from numstab_core.ui import launch, sidebar
 from numstab_core.ui.forms import open_form, uploading
 from numstab_core.ui.markdown import plain
@@ -62,7 +62,8 @@ def require(title: str, purpose: str, runs_model: bool = True) -> View:
         open_form.open_form()
         st.stop()
     if view.run.table.empty:
-        st.write("These results hold no rows to draw. Their findings are on the home page.")
+        if not missing_blame(view):
+            st.write("These results hold no rows to draw. Their findings are on the home page.")
         st.stop()
     return view
 
@@ -95,6 +96,9 @@ def _offer_follow_ups(view: View, formats: list[str], runs_model: bool) -> None:
         why = plain(f"It has not been scanned in {listed(name for name in formats if name not in view.run.verdicts)}.")
         status.offer(view.answer, scan, "Scan it", unasked=True, why=why)
         return
+    blame = missing_blame(view)
+    if blame:
+        status.offer(view.answer, blame, "Trace its layers", unasked=True, why="No layer has been blamed yet.")
     model_run = missing_sensitivity(view) if runs_model else None
     if model_run:
         why = "Run the model for verdicts that rest on its output, and not only on its weights."

@@ -1,7 +1,10 @@
 """Makes a trace's Run from the judge's findings, with advice that was tried, gradients, a table and evidence."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
+
+from msgspec.structs import replace as with_fields
 
 from numstab_core.analyses.trace.backward_pass import BackwardPass, trace_backward
 from numstab_core.analyses.trace.calibration import CalibratedScheme
@@ -26,10 +29,11 @@ from numstab_core.numerics.formats import FORMATS, FP32
 from numstab_core.numerics.scaled.targets import bytes_in
 from numstab_core.results.details import ModelSize, OutputScore, SchemeDetails, TraceDetails
 from numstab_core.results.run import Run
+from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import Finding, worst_first
 from numstab_core.results.vocabulary import Recipe, RunKind, Severity, Verdict
 from numstab_core.rules.coverage import with_coverage
-from numstab_core.rules.outputs import OutputCase, verdict_by_error_size
+from numstab_core.rules.outputs import OUTPUT, OutputCase, verdict_by_error_size
 from numstab_core.rules.running.layer_causes import for_quantised_run
 
 _ROOM_DB = 1.0  # that a list of layers to keep leaves on the traced inputs, for the others
@@ -68,20 +72,12 @@ def trace_result(
         judgement = judgement.with_findings(gradients.finding)
     findings = list(judgement.findings)
 
-    details = TraceDetails(
-        recipe=Recipe(precision.recipe),
-        device=reference.device_name,
-        output=OutputScore.of(judgement.output.outcome),
+    details = with_fields(
+        _details_of_output(model, reference, judgement, scheme, traced.batch_indices),
         gradients=gradients.score,
         loss_scale=gradients.scales,
-        generated=generated_text(judgement.evaluation.generation, model.task),
-        data=data_details(model, judgement, traced.batch_indices),
         scheme=_scheme_details(scheme, traced.blame, layers_to_keep) if scheme else None,
-        onnx=reference.is_graph,
-        checks=list(judgement.checks),
-        size=_size(model, reference, precision, scheme),
         neighbourhood=neighbourhood_of_blame(traced.run.ops, findings) if reference.is_graph else None,
-        diffusion=diffusion_details(model, judgement.evaluation),
     )
     reference_format = traced.baseline.model.reference_format
     run = Run(
@@ -98,6 +94,51 @@ def trace_result(
         details=details.as_dict(),
     )
     return with_coverage(run)
+
+
+def verdict_result(model: LoadedModel, reference: BackendModel, judgement: Judgement, scheme: CalibratedScheme) -> Run:
+    """The Run for a scheme that was judged and not explained. It has a trace's verdict, and no ops."""
+    name = scheme.asked.scheme.name
+    findings = [*judgement.findings, *OUTPUT.findings(judgement.output)]
+    details = with_fields(
+        _details_of_output(model, reference, judgement, scheme, traced_batches=()),
+        scheme=with_fields(_scheme_details(scheme, Blame(), []), awaits_blame=True),
+    )
+    sentences = [inputs_text(judgement.evaluation), *scheme.notes, *model.notes, *judgement.output.outcome.extent.notes]
+    run = Run(
+        kind=RunKind.TRACE,
+        source=model.label,
+        table=from_rows([]),
+        verdicts={name: judgement.verdict},
+        findings=worst_first(for_quantised_run(finding, name) for finding in findings),
+        evidence=" ".join(sentences),
+        skipped=judgement.unread,
+        thresholds=judgement.output.thresholds,
+        details=details.as_dict(),
+    )
+    return with_coverage(run)
+
+
+def _details_of_output(
+    model: LoadedModel,
+    reference: BackendModel,
+    judgement: Judgement,
+    scheme: CalibratedScheme | None,
+    traced_batches: Sequence[int],
+) -> TraceDetails:
+    """The details that need no trace of the ops."""
+    precision = judgement.evaluation.candidate.precision
+    return TraceDetails(
+        recipe=Recipe(precision.recipe),
+        device=reference.device_name,
+        output=OutputScore.of(judgement.output.outcome),
+        generated=generated_text(judgement.evaluation.generation, model.task),
+        data=data_details(model, judgement, traced_batches),
+        onnx=reference.is_graph,
+        checks=list(judgement.checks),
+        size=_size(model, reference, precision, scheme),
+        diffusion=diffusion_details(model, judgement.evaluation),
+    )
 
 
 def _layer_findings(judgement: Judgement, layers: LayerExplainer, scheme_name: str) -> list[Finding]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from numstab_core.analyses.quantize.quantize_options import FileKind
 from numstab_core.analyses.trace.calibration import candidate_of
 from numstab_core.analyses.trace.candidates import trace_each
+from numstab_core.analyses.trace.scheme_verdicts import judge_schemes
 from numstab_core.backends.torch.devices import parse_device
 from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.base.errors import NumstabError
@@ -23,16 +24,16 @@ from numstab_core.service.working.opening_models import reopen_model
 
 
 def trace_schemes(answer: Answer, step: TraceSchemes, access: Access, progress: Progress) -> Answer:
-    """Add a trace for each scheme. If the usual schemes find no layer to quantise, that is part of the answer."""
+    """Add a trace for each scheme. The usual ones get only their verdicts, until one is asked for by itself."""
     assert isinstance(answer.request, TraceRequest)
     asked = [candidate_of(name, Recipe.CAST, step.activations, step.kv_cache, step.keep) for name in step.formats]
-    run_options = RunOptions(parse_device(answer.request.device), candidates=len(asked), traces=len(asked))
+    run_options = RunOptions(parse_device(answer.request.device), candidates=len(asked))
     model = reopen_model(answer, InputOptions(), run_options, access, progress)
+    if step != TraceSchemes(USUAL_SCHEMES):
+        return replace(answer, runs=answer.runs | trace_each(model, asked, run_options, Thresholds(), progress))
     try:
-        runs = trace_each(model, asked, run_options, Thresholds(), progress)
-    except NumstabError as error:
-        if step != TraceSchemes(USUAL_SCHEMES):
-            raise
+        runs = judge_schemes(model, [name for name in USUAL_SCHEMES if name not in answer.runs], run_options, progress)
+    except NumstabError as error:  # as when it has no layer to quantise, which is part of the answer
         return replace(answer, quantise_error=access.without_paths(str(error)))
     return replace(answer, runs=answer.runs | runs)
 

@@ -61,7 +61,7 @@ def slice_findings(table: pd.DataFrame, tensors: Sequence[Tensor], compute: Comp
     `tensors` has the tensor of each row. Those that the table leaves in doubt are read again.
     """
     flushing = np.flatnonzero((table["sqnr_db"].to_numpy() >= CLEARED_DB) & (table["underflow"].to_numpy() > 0))
-    shapes = (tensors[row].shape for row in flushing)
+    shapes = (tensors[row].shape for row in flushing.tolist())
     underflows, zeros = (table[name].to_numpy()[flushing].tolist() for name in ("underflow", "zeros"))
     in_doubt = flushing[np.fromiter(map(rounding_may_ruin_a_slice, shapes, underflows, zeros), bool)]
     if not in_doubt.size:

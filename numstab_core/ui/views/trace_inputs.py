@@ -38,7 +38,7 @@ def inputs_and_tokens(run: Run) -> None:
     data = TraceDetails.of(run).data
     if data is None:
         return
-    if data.batches > 1:
+    if data.batches > 1 and data.blamed:
         _worst_inputs(data)
     if data.by_position and len(data.by_position.mean) > 1:
         st.subheader("Error by position", anchor=False)

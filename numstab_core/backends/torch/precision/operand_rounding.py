@@ -81,7 +81,10 @@ class LayerRounder:
             self._held[use.name] = round_it()
         view = call.operands[use.place]
         offset = offset_of(view) - offset_of(use.weight)
-        return self._held[use.name].as_strided(view.shape, view.stride(), offset)
+        rounded = self._held[use.name].as_strided(view.shape, view.stride(), offset)
+        if isinstance(view, LazyTensor):  # whose products are the faster
+            return LazyTensor(rounded, [], view.placement)
+        return rounded
 
 
 def _with_operands(call: Call, replacements: dict[int, Tensor]) -> Call:
