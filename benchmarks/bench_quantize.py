@@ -51,7 +51,7 @@ def ours(formats: str, **options: object) -> dict[str, float]:
         seconds = time.perf_counter() - start
         loaded = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         figures = {"bits": result.bits, "same": kl(loaded, same), "other": kl(loaded, other), "seconds": seconds}
-    return figures | {"measured over estimate": result.held_out.kl / result.estimate}
+    return figures | ({"measured over estimate": result.held_out.kl / result.estimate} if "," in formats else {})
 
 
 def in_groups_of_64(config: dict) -> dict:

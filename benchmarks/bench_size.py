@@ -96,8 +96,8 @@ if __name__ == "__main__":
             row("7B, trace of 128 tokens", folder, _TRACE.format(tokens=128), 6),
             row("SmolLM2-135M, diff of 2,048 tokens", SMOL, _DIFF.format(tokens=2048), 5),
             row("7B, diff of 128 tokens", folder, _DIFF.format(tokens=128), 6),
-            row("1B, quantize on 4 batches of 256", small, _QUANTIZE.format(ending="-out"), 4),
-            row("1B, the same to GGUF", small, _QUANTIZE.format(ending=".gguf"), 4),
+            row("1B, quantize to GGUF on 4 batches of 256", small, _QUANTIZE.format(ending=".gguf"), 4),
+            row("1B, the same to a folder", small, _QUANTIZE.format(ending="-out"), 4),
             row("7B, plan on 2 batches of 128", folder, _PLAN, 6),
         ]
     print_table(f"Size (planted: {PLANTED})", ("run", "memory", "target", "time", "forecast", "answer"), rows)

@@ -98,7 +98,9 @@ def test_quantize_fills_a_named_size_and_beats_nearest_rounding_in_it(llama, tmp
 def test_the_estimate_for_the_embedding_and_the_head_is_their_measured_harm(tmp_path, tied):
     folder = tmp_path / "model"
     model = tiny(folder, "llama", tie_word_embeddings=tied)
-    result = ns.quantize(folder, tmp_path / "a.gguf", "Q4_0", keep="layers", rounding="nearest", inputs=TOKENS)
+    result = ns.quantize(
+        folder, tmp_path / "a.gguf", "Q4_0,Q8_0", bits=4.5, keep="layers", rounding="nearest", inputs=TOKENS
+    )
     assert list(result.formats.values()) == ["Q4_0"] * (1 if tied else 2)
     assert result.estimate == pytest.approx(kl_of(tmp_path / "a.gguf", (folder, model)), rel=0.25)
 
@@ -110,7 +112,8 @@ def test_the_estimate_for_a_head_with_feedback_is_its_measured_harm(tmp_path):
     model.model.embed_tokens.weight[:, [3, 40]] = 1.0
     model.model.norm.weight[[3, 40]] = 6.0
     model.save_pretrained(folder)
-    result = ns.quantize(folder, tmp_path / "a.gguf", "Q4_0", keep=["layers", "embed_tokens"], inputs=TOKENS)
+    keep = ["layers", "embed_tokens"]
+    result = ns.quantize(folder, tmp_path / "a.gguf", "Q4_0,Q8_0", bits=4.5, keep=keep, inputs=TOKENS)
     assert result.estimate == pytest.approx(kl_of(tmp_path / "a.gguf", (folder, model)), rel=0.25)
 
 
