@@ -34,6 +34,8 @@ if not runtimes:
 answer = view.answer
 with st.container(horizontal=True, vertical_alignment="bottom"):
     usual = next(name for name in runtimes if name != LLAMA_CPP)  # which takes only some language models
+    if answer.model and answer.model.location in catalogue.EXAMPLES:
+        usual = list(runtimes)[-1]  # which goes below 16 bits
     runtime = runtimes[widgets.choose_one("Where will it run?", "runtime", list(runtimes), usual)]
     st.caption(runtime.description, width="stretch")
 if answer.quantise_error:

@@ -65,6 +65,9 @@ _CHECK_OF_KIND = {
 )
 
 
+_HIDDEN = "It is not settled until the checks above have passed."
+
+
 def all_passed(checks: Iterable[Check]) -> bool:
     return all(check.status == CheckStatus.PASSED for check in checks)
 
@@ -109,7 +112,13 @@ def checks_of_values(
         CheckName.OUTPUT: "Nothing loses more than its limit allows.",
         CheckName.TASK: "No measure of a task is past its limit." if was_run else "Without a run, there is no task.",
     }
-    return held_against((Check(name, CheckStatus.PASSED, text) for name, text in texts.items()), findings)
+    checks = held_against((Check(name, CheckStatus.PASSED, text) for name, text in texts.items()), findings)
+    passed = {check.name for check in checks if check.status == CheckStatus.PASSED}
+    if not formats_run or passed >= {CheckName.RAN, CheckName.RANGE}:
+        return checks
+    # A model that overflows or raises gets no finding on its output, which is therefore not known to hold.
+    hidden = passed & {CheckName.OUTPUT, CheckName.TASK}
+    return tuple(Check(check.name, CheckStatus.OPEN, _HIDDEN) if check.name in hidden else check for check in checks)
 
 
 def checks_in(stored: Mapping[str, Any]) -> tuple[Check, ...]:

@@ -51,7 +51,7 @@ class OutputCase:
 # These rules always decide the verdict. A finding is shown if no op is to blame, or if in ALWAYS_SHOWN_KINDS.
 OUTPUT: RuleTable[OutputCase] = RuleTable()
 
-NO_CULPRIT_ADVICE = "Look for code that branches on the dtype, or for work done outside torch."
+_MORE_BITS = "Give more bits to the parts that a trace blames."
 
 
 @OUTPUT.rule(
@@ -89,9 +89,7 @@ def failure_text(outcome: Outcome) -> str:
     basis="An output that cannot be scored cannot stand in for the reference's.",
 )
 def unscored(output: OutputCase) -> FindingText:
-    return FindingText(
-        f"No single op diverges, yet something is enough to {failure_text(output.outcome)}.", NO_CULPRIT_ADVICE
-    )
+    return FindingText(f"Something is enough to {failure_text(output.outcome)}.", _MORE_BITS)
 
 
 def kl_severity(kl: float, thresholds: Thresholds) -> Severity:
@@ -113,10 +111,7 @@ def _severity_by_kl(output: OutputCase) -> Severity:
     "so the defaults are half a percent and a tenth.",
 )
 def far_logits(output: OutputCase) -> FindingText:
-    return FindingText(
-        f"No single op diverges from the reference, yet the logits do, by a KL of {output.outcome.kl:.2g}.",
-        NO_CULPRIT_ADVICE,
-    )
+    return FindingText(f"The logits are a KL of {output.outcome.kl:.2g} from the reference's.", _MORE_BITS)
 
 
 SQNR_BASIS = "risky_sqnr_db and unsafe_sqnr_db. At the defaults, the error is 6% and a third of the signal."
@@ -142,10 +137,7 @@ def _severity_by_sqnr(output: OutputCase) -> Severity:
     basis=SQNR_BASIS,
 )
 def noisy_output(output: OutputCase) -> FindingText:
-    return FindingText(
-        f"No single op diverges from the reference, yet the output has {sqnr_text(output.outcome.sqnr_db)}.",
-        NO_CULPRIT_ADVICE,
-    )
+    return FindingText(f"The output has {sqnr_text(output.outcome.sqnr_db)} against the reference's.", _MORE_BITS)
 
 
 @OUTPUT.rule(
@@ -315,43 +307,6 @@ def failed_generation(case: FailedGeneration) -> FindingText:
     return FindingText(
         f"The forward pass works, but generating raises {case.error.rstrip('.')}.",
         "Generating calls the model's parts by themselves, so check the types that they are given.",
-    )
-
-
-@dataclass(frozen=True)
-class ServedScheme:
-    """A scheme that is safe with the rest of the model in fp32, and not in the 16-bit type that a server takes."""
-
-    scheme: str
-    format: str
-    verdict: Verdict
-    reason: str  # the text of its worst check
-    other_format: str
-    other_verdict: Verdict
-
-    @property
-    def location(self) -> Location:
-        return Location(format=self.scheme)
-
-
-AS_SERVED: RuleTable[ServedScheme] = RuleTable()
-
-
-@AS_SERVED.rule(
-    "as_served",
-    lambda case: Severity.RISKY if case.other_verdict is Verdict.SAFE else Severity.of(case.verdict),
-    when=lambda _: True,
-    basis="The kernels of the named schemes give 16-bit results. Which type that is, the server's settings decide.",
-)
-def fails_as_served(case: ServedScheme) -> FindingText:
-    if case.other_verdict is Verdict.SAFE:
-        advice = f"Have the server compute in {case.other_format}, in which it is safe."
-    else:
-        advice = f"In {case.other_format} it is {case.other_verdict}. `numstab plan` finds what must stay in fp32."
-    return FindingText(
-        f"{case.scheme} is served with the rest of the model in 16 bits, and in {case.format} it is {case.verdict}. "
-        f"{case.reason}",
-        advice,
     )
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from numstab_core.base.phrases import size_text
 from numstab_core.exporters.onnx.writable_formats import time_sentence
-from numstab_core.results.checks import Check
+from numstab_core.results.checks import Check, CheckStatus
 from numstab_core.results.outcome import OutputFigures
 from numstab_core.results.output_error import error_text
 from numstab_core.results.showing import lines
@@ -45,6 +45,8 @@ class Quantisation:
         text = [f"Wrote {Path(self.destination).name}, and {how_it_ran(self.runtime)}. {headline(self)}"]
         if self.held_out.shortfall:
             text.append(f"Cause: {self.held_out.shortfall}")
+        else:  # its figures do not show why
+            text += [f"Cause: {check.text}" for check in self.checks if check.status == CheckStatus.FAILED][:1]
         text += lines.table_lines([("format", "layers"), *Counter(self.formats.values()).most_common()])
         text += lines.fp32_node_lines(self.fp32_nodes)
         if verbose:

@@ -1,62 +1,99 @@
-"""Runs a named scheme as a server does, with all that it leaves unquantised in 16 bits."""
+"""Runs quantised layers as a server does, with all the rest of the model in 16 bits."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from msgspec.structs import replace as with_fields
 
 from numstab_core.analyses.trace.calibration import CalibratedScheme
+from numstab_core.analyses.trace.trace_result import trace_result
 from numstab_core.backends.torch.memory import RunOptions
+from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.progress import Progress
-from numstab_core.engine.evaluate import evaluate
+from numstab_core.engine.evaluate import Evaluation, Workers, evaluate
 from numstab_core.engine.judge import judge
-from numstab_core.engine.judgement import Judgement
-from numstab_core.engine.precision import expand_recipe, other_16_bit_format
+from numstab_core.engine.precision import Precision, expand_recipe, other_16_bit_format
 from numstab_core.engine.schemes import PRESETS
 from numstab_core.models.sources.cluster_workers import workers_in_fewer_bits
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.numerics.formats import MODEL_FORMATS
-from numstab_core.results.checks import CheckStatus, held_against
+from numstab_core.results.checks import CheckName
 from numstab_core.results.details import TraceDetails
 from numstab_core.results.run import Run
-from numstab_core.results.verdicts import worst_first
-from numstab_core.results.vocabulary import Severity, Verdict
-from numstab_core.rules.outputs import AS_SERVED, ServedScheme
+from numstab_core.results.verdicts import Finding, Thresholds
+from numstab_core.results.vocabulary import Recipe, Verdict
+from numstab_core.rules.running.serving import AS_SERVED, ServedModel
+
+
+@dataclass(frozen=True)
+class Serving:
+    """A model whose layers are `quantised`, and which has been judged with the rest in fp32."""
+
+    model: LoadedModel
+    quantised: Precision
+    batches: Sequence[Batch]
+    thresholds: Thresholds
+    workers: Workers | None = None
+
+    @property
+    def format(self) -> str:
+        """The type that the model is stored in. For fp32, a server may take fp16, which every GPU has."""
+        stored_in = self.model.stored_in.name
+        return stored_in if stored_in in MODEL_FORMATS else "fp16"
+
+    def rest_in(self, format: str) -> Precision:
+        reference = self.model.executable
+        return reference.precision_for(expand_recipe(reference.usual_recipe, format))
+
+    def evaluated_in(self, format: str) -> Evaluation:
+        reference, quantised = self.model.executable, self.quantised
+        served = replace(
+            self.rest_in(format), layers=quantised.layers, caches=quantised.caches, scheme=quantised.scheme
+        )
+        (evaluation,) = evaluate(
+            reference, [reference.under(served)], self.model.task, self.batches, workers=self.workers
+        )
+        return evaluation
+
+    def objection(self, evaluation: Evaluation, verdict_in_fp32: Verdict) -> Finding | None:
+        """A finding if the evaluation in the server's format is the worse. It says how the other format does."""
+        verdict = judge(evaluation, self.thresholds).verdict
+        if verdict.rank <= verdict_in_fp32.rank:
+            return None
+        other = other_16_bit_format(self.format)
+        other_verdict = judge(self.evaluated_in(other), self.thresholds).verdict
+        return AS_SERVED.choose(ServedModel(self.quantised.name, self.format, verdict, other, other_verdict))
 
 
 def with_serving(
     run: Run, scheme: CalibratedScheme, model: LoadedModel, run_options: RunOptions, progress: Progress
 ) -> Run:
-    """A scheme's trace, which was run in fp32, held to what the scheme does in 16 bits.
+    """A named scheme's trace in fp32, or else its trace as it is served, if that is worse.
 
-    A server takes the type that the model is stored in. For fp32 it may take fp16, which every GPU has. A graph's
-    runtime does compute in fp32.
+    A graph's runtime does compute in fp32.
     """
-    name, reference = scheme.asked.scheme.name, model.executable
-    if run.verdict != Verdict.SAFE or name not in PRESETS or reference.is_graph:
+    reference = model.executable
+    if run.verdict == Verdict.UNSAFE or scheme.asked.scheme.name not in PRESETS or reference.is_graph:
         return run
+    with workers_in_fewer_bits(model, reference, run_options) as workers:
+        serving = Serving(model, scheme.precision, model.batches, run.thresholds, workers)
+        progress(0.9, f"as it is served, in {serving.format}")
+        evaluation = serving.evaluated_in(serving.format)
+        objection = serving.objection(evaluation, Verdict(run.verdict))
+    if objection is None:
+        how = "as from_pretrained loads it in" if reference.usual_recipe is Recipe.LOAD else "cast to"
+        return _with_note(run, f"Its figures are with the rest in fp32. It is no worse {how} {serving.format}.")
+    judgement = judge(evaluation, run.thresholds, unread=(*model.unread, *scheme.calibration.left_out), explain=True)
+    served = scheme.with_rest(serving.rest_in(serving.format))
+    run = trace_result(model, reference, judgement, served, backward=False, progress=progress)
+    return replace(run, findings=(objection, *run.findings))
 
-    def judged_in(format: str) -> Judgement:
-        progress(0.95, f"as it is served, in {format}")
-        rest = reference.precision_for(expand_recipe(reference.usual_recipe, format))
-        candidate = reference.under(replace(scheme, asked=replace(scheme.asked, rest=rest)).precision)
-        with workers_in_fewer_bits(model, reference, run_options) as workers:
-            (evaluation,) = evaluate(reference, [candidate], model.task, model.batches, workers=workers)
-        return judge(evaluation, run.thresholds).without_trace()
 
-    format = model.stored_in.name if model.stored_in.name in MODEL_FORMATS else "fp16"
-    served = judged_in(format)
-    if served.verdict is Verdict.SAFE:
-        return replace(run, evidence=f"{run.evidence} It is also safe as it is served, with the rest in {format}.")
-
-    other = other_16_bit_format(format)
-    unmet = [check for check in served.checks if check.status != CheckStatus.PASSED]
-    worst = max(unmet, key=lambda check: CheckStatus(check.status).rank)
-    case = ServedScheme(name, format, served.verdict, worst.text, other, judged_in(other).verdict)
-    finding = AS_SERVED.choose(case)
+def _with_note(run: Run, note: str) -> Run:
+    """Add a sentence to the check that says what was run."""
     details = TraceDetails.of(run)
-    return replace(
-        run,
-        verdicts={name: Severity(finding.severity).verdict},
-        findings=worst_first([finding, *run.findings]),
-        details=with_fields(details, checks=list(held_against(details.checks, [finding]))).as_dict(),
-    )
+    checks = [
+        replace(check, text=f"{check.text} {note}") if check.name == CheckName.RAN else check
+        for check in details.checks
+    ]
+    return replace(run, details=with_fields(details, checks=checks).as_dict())

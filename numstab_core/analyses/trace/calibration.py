@@ -80,7 +80,7 @@ class CalibratedScheme:
     asked: SchemeOptions
     all_layers: list[Layer]  # of the model
     calibration: Calibration
-    notes: tuple[str, ...] = ()
+    further_notes: tuple[str, ...] = ()
 
     @cached_property
     def _quantised_names(self) -> set[str]:
@@ -106,6 +106,14 @@ class CalibratedScheme:
         calibration = replace(self.calibration, caches=self.caches)
         return precision_of(self.asked.scheme, self.layers, calibration, self.asked.rest)
 
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """Sentences for the evidence."""
+        return _what_is_rounded(self), *self.further_notes
+
+    def with_rest(self, rest: Precision) -> "CalibratedScheme":
+        return replace(self, asked=replace(self.asked, rest=rest))
+
 
 def calibrate_schemes(
     model: BackendModel, batches: Sequence[Batch], asked: Sequence[SchemeOptions]
@@ -126,11 +134,10 @@ def calibrate_schemes(
         scheme = options.scheme
         calibrated = CalibratedScheme(options, layers, calibration)
         _check_applies(calibrated)
-        notes = [_what_is_rounded(calibrated)]
-        notes += refitted_notes((layer, scheme.weights) for layer in calibrated.layers)
+        notes = refitted_notes((layer, scheme.weights) for layer in calibrated.layers)
         if _has_fixed_scales(scheme):
             notes.append(f"Fixed scales were calibrated on {calibrated_on}.")
-        results.append(replace(calibrated, notes=tuple(notes)))
+        results.append(replace(calibrated, further_notes=tuple(notes)))
     return results
 
 
@@ -169,4 +176,6 @@ def _what_is_rounded(calibrated: CalibratedScheme) -> str:
         sentences.append(f"All else stayed in fp32{including}.")
         if scheme.name not in PRESETS:
             sentences.append("Computing in fp16 or bf16 needs a separate trace.")
+    elif scheme.name != asked.rest.format:
+        sentences.append(f"All else ran in {asked.rest.format}.")
     return " ".join(sentences)

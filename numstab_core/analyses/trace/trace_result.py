@@ -25,7 +25,7 @@ from numstab_core.engine.precision import IN_FP32, Precision
 from numstab_core.engine.schemes import activations_name
 from numstab_core.engine.tracing.blame import Blame
 from numstab_core.models.sources.loaded_model import LoadedModel
-from numstab_core.numerics.formats import FORMATS, FP32
+from numstab_core.numerics.formats import FORMATS, FP32, MODEL_FORMATS
 from numstab_core.numerics.scaled.targets import bytes_in
 from numstab_core.results.details import ModelSize, OutputScore, SchemeDetails, TraceDetails
 from numstab_core.results.run import Run
@@ -144,7 +144,11 @@ def _details_of_output(
 def _layer_findings(judgement: Judgement, layers: LayerExplainer, scheme_name: str) -> list[Finding]:
     """The layers that do most harm, with remedies that were run, and then the judge's findings."""
     severity = Severity.of(verdict_by_error_size(judgement.output))
-    return [*layers.findings(severity), *(for_quantised_run(finding, scheme_name) for finding in judgement.findings)]
+    traced = judgement.op_trace
+    assert traced
+    overflows_in_16_bits = traced.blame.overflows and traced.run.precision.format in MODEL_FORMATS
+    about_layers = [] if overflows_in_16_bits else layers.findings(severity)  # which no layer's rounding explains
+    return [*about_layers, *(for_quantised_run(finding, scheme_name) for finding in judgement.findings)]
 
 
 def _layers_to_keep(output: OutputCase, layers: LayerExplainer) -> list[str]:

@@ -39,6 +39,7 @@ from numstab_core.rules.running.ops import (
     Overflow,
     RaisingOp,
     UnexplainedDivergence,
+    without_a_culprit,
 )
 
 
@@ -127,7 +128,7 @@ class OpExplainer(CauseExplainer):
             )
             for op in self.run.ops
         )
-        return next(DRIFT.findings(*cases), None) or worst_first(OUTPUT.findings(output))[0]
+        return next(DRIFT.findings(*cases), None) or without_a_culprit(worst_first(OUTPUT.findings(output))[0])
 
     def _overflows(self, blame: Blame) -> list[Finding]:
         """The constants and the ops that overflow. A module whose constant does needs no second finding."""

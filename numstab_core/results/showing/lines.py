@@ -39,7 +39,7 @@ def cause_and_fix(findings: Iterable[Finding]) -> Iterator[str]:
     worst, *others = serious
     yield f"Cause: {worst.message}"
     about_an_op = next((finding for finding in findings if finding.op), None)
-    if worst.kind == "task_measure" and about_an_op:
+    if worst.kind in ("task_measure", "as_served") and about_an_op:
         yield f"Where: {about_an_op.message}"
     yield f"Fix: {worst.advice}"
     if others:

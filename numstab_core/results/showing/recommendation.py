@@ -190,7 +190,7 @@ def _how_to_get(lead: str, row: FormatRow, run: Run) -> Step:
         return Step(f"{lead}. That holds for these values, and other inputs may give larger ones.")
     if row.bits < 16 and row.output:
         scope = " That was run in fp32." if run.kind == RunKind.SCAN else ""
-        return Step(f"{text}{scope} Trade-offs writes it for a runtime, and measures what it wrote.")
+        return Step(f"{text}{scope} Trade-offs shows what can be written for a runtime, and measures that.")
     if row.bits < 16:
         return Step(f"{text} To write it, open the weights with their config.")
     if has_steps(run.table):

@@ -1,17 +1,17 @@
 """The rules for single ops of a trace: those that overflow, come close to it, raise or go astray."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from numstab_core.base.phrases import counted
 from numstab_core.numerics.formats import FP32, TF32, Format
 from numstab_core.numerics.kernels.own_error import OwnError
 from numstab_core.numerics.measures import headroom_bits
 from numstab_core.results.sites import Site
-from numstab_core.results.verdicts import Thresholds
+from numstab_core.results.verdicts import Finding, Thresholds
 from numstab_core.results.vocabulary import Recipe, Severity
 from numstab_core.results.wording import module_text, sqnr_text
-from numstab_core.rules.outputs import NO_CULPRIT_ADVICE, SQNR_BASIS
+from numstab_core.rules.outputs import SQNR_BASIS
 from numstab_core.rules.rule import FindingText, Location, RuleTable
 from numstab_core.rules.stored.cast_rules import HEADROOM_BASIS
 
@@ -384,6 +384,15 @@ class UnexplainedDivergence(TracedOp):
 
 DRIFT: RuleTable[UnexplainedDivergence] = RuleTable()
 
+_NO_CULPRIT_ADVICE = "Look for code that branches on the dtype, or for work done outside torch."
+
+
+def without_a_culprit(finding: Finding) -> Finding:
+    """A finding about the size of the output's error, for a trace in which no op was found to cause it."""
+    if finding.kind != astray.kind:
+        return finding
+    return replace(finding, message=f"{finding.message} No single op diverges.", advice=_NO_CULPRIT_ADVICE)
+
 
 @DRIFT.rule(
     "divergence",
@@ -392,4 +401,4 @@ DRIFT: RuleTable[UnexplainedDivergence] = RuleTable()
     basis=SQNR_BASIS,
 )
 def astray(op: UnexplainedDivergence) -> FindingText:
-    return FindingText(f"{op.site} is the first op to diverge from the reference.", NO_CULPRIT_ADVICE)
+    return FindingText(f"{op.site} is the first op to diverge from the reference.", _NO_CULPRIT_ADVICE)

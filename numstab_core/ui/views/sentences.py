@@ -113,7 +113,8 @@ def outstanding_group(rows: pd.DataFrame, statistics: pd.DataFrame, by: str, kin
     detail = f"It makes {harm} of {harm_words(rows)}, with {values} of the values."
     if in_trouble:
         detail = f"Of its {counted(group['tensors'], noun)}, {group['in_trouble']:,} "
-        detail += f"{verb_for_count(group['in_trouble'], 'is', 'are')} risky or unsafe, of {in_trouble:,} in all."
+        detail += f"{verb_for_count(group['in_trouble'], 'is', 'are')} risky or unsafe."
+        detail += f" The other {kind}s have {in_trouble - group['in_trouble'] or 'none'}."
     return f"**In {plain(format)}, {plain(group[by])} stands out.** {detail}"
 
 

@@ -262,7 +262,7 @@ def test_a_score_that_is_near_zero_for_one_input_does_not_inflate_the_estimate(t
     with torch.no_grad():
         hidden = model.model(**batches[0]).last_hidden_state[0, -1]
         model.score.weight -= 0.9999 * (model.score.weight @ hidden) * hidden / hidden.square().sum()
-    result = ns.quantize(model, tmp_path / "out", "int4:group32", inputs=batches, rounding="nearest")
+    result = ns.quantize(model, tmp_path / "out", "int4:group32,keep", bits=4.5, inputs=batches, rounding="nearest")
     assert -10 * np.log10(result.estimate) == pytest.approx(result.held_out.sqnr_db, abs=6)
 
 

@@ -7,6 +7,13 @@ import torch
 from torch import nn
 
 import numstab_core as ns
+from numstab_core.base.progress import silent
+from numstab_core.service.requests import MeasureSensitivity, OpenRequest, SourceSpec
+from numstab_core.service.viewing import view_of
+from numstab_core.service.working import handlers
+from tests.analyses.quantize.library import token_batches
+from tests.gguf_files import tiny_models
+from tests.service.asking import ACCESS
 
 
 class Stretched(nn.Module):
@@ -24,6 +31,7 @@ class Stretched(nn.Module):
 
 
 X = torch.randn(64, 128, generator=torch.Generator().manual_seed(1))
+TOKENS = token_batches(8)
 
 
 def sqnr_in(dtype, model):
@@ -38,10 +46,43 @@ def test_a_model_that_overflows_in_fp16_is_not_cleared_and_is_told_to_use_bf16(b
     assert not sqnr_in(torch.float16, model) > 0
     assert sqnr_in(torch.bfloat16, model) > 40
     run = ns.trace(model, list(X.chunk(batches)), "W8A16")
-    assert run.verdict == "risky"
-    assert "in fp16 it is unsafe" in run.findings[0].message
-    assert "compute in bf16" in run.findings[0].advice
-    assert [check.status for check in run.checks].count("failed") == 1
+    served, overflow, *_ = run.findings
+    assert (run.verdict, served.kind, overflow.kind, overflow.op) == ("unsafe", "as_served", "overflow", "mul")
+    assert "In bf16 it is safe" in served.advice
+    assert {check.name: check.status for check in run.checks}["Every value stays in range"] == "failed"
+
+
+def test_a_scheme_that_is_risky_in_fp32_is_run_in_16_bits_too():
+    assert ns.trace(Stretched(), X, "W4A16").verdict == "risky"
+    assert ns.trace(Stretched(gain=1e5), X, "W4A16").verdict == "unsafe"
+
+
+@pytest.fixture
+def overflowing_folder(tmp_path):
+    """A language model in fp32, whose output in fp16 is NaN."""
+    model = tiny_models.tiny(tmp_path / "model", "llama")
+    with torch.no_grad():
+        model.model.layers[0].mlp.up_proj.weight *= 3e3
+        model.model.layers[0].mlp.gate_proj.weight *= 3e3
+        model.model.layers[0].mlp.down_proj.weight /= 1e5
+    model.save_pretrained(tmp_path / "model")
+    assert not model.half()(**TOKENS[0]).logits.isfinite().all()
+    return tmp_path / "model"
+
+
+def test_quantize_holds_a_folder_in_fp32_to_the_same_rule(overflowing_folder, tmp_path):
+    result = ns.quantize(overflowing_folder, tmp_path / "out", "W8A16", inputs=TOKENS)
+    run = ns.trace(overflowing_folder, TOKENS, "W8A16")
+    assert result.verdict == run.verdict == "unsafe"
+    assert {finding.kind for finding in run.findings} == {"as_served", "overflow"}
+    assert "A server computes all that is not quantised in fp16" in str(result)
+
+
+def test_a_scan_whose_model_overflows_does_not_pass_the_check_of_its_output(overflowing_folder):
+    answer = handlers.answer(OpenRequest(SourceSpec(str(overflowing_folder))), ACCESS, silent)
+    answer = handlers.follow_up(answer, MeasureSensitivity(("fp16",), ("fp16",)), ACCESS, silent)
+    checks = view_of(answer, "model", ["fp16"]).run.checks
+    assert [check.status for check in checks[3:]] == ["failed", "open", "open"]
 
 
 def test_it_is_unsafe_if_neither_type_holds():
@@ -53,7 +94,7 @@ def test_it_is_unsafe_if_neither_type_holds():
 def test_a_model_that_is_stored_in_bf16_is_served_in_that():
     run = ns.trace(Stretched(gain=1e5).bfloat16(), X, "W8A16")
     assert run.verdict == "safe"
-    assert "with the rest in bf16" in run.evidence
+    assert "no worse cast to bf16" in str(run)
 
 
 def test_a_format_of_weights_alone_says_nothing_of_16_bits():

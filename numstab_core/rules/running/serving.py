@@ -1,0 +1,43 @@
+"""Does a quantised model still hold once a server computes all the rest of it in 16 bits?"""
+
+from dataclasses import dataclass
+
+from numstab_core.results.vocabulary import Severity, Verdict
+from numstab_core.rules.rule import FindingText, Location, RuleTable
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    """Quantised layers that do worse with the rest of the model in 16 bits than in fp32."""
+
+    name: str  # that its verdict is filed under
+    format: str  # that a server takes
+    verdict: Verdict
+    other_format: str
+    other_verdict: Verdict
+
+    @property
+    def location(self) -> Location:
+        return Location(format=self.name)
+
+
+AS_SERVED: RuleTable[ServedModel] = RuleTable()
+
+
+@AS_SERVED.rule(
+    "as_served",
+    lambda case: Severity.of(case.verdict),
+    when=lambda _: True,
+    basis="A server's quantised kernels give 16-bit results, in the type that the model is stored in, or else in fp16.",
+)
+def fails_as_served(case: ServedModel) -> FindingText:
+    if case.other_verdict.rank < case.verdict.rank:
+        advice = (
+            f"In {case.other_format} it is {case.other_verdict}, so store the model in that before you quantise it: "
+            f"`numstab convert MODEL FOLDER --format {case.other_format}`."
+        )
+    else:
+        advice = f"In {case.other_format} it is {case.other_verdict} too. `numstab plan` finds what must stay in fp32."
+    return FindingText(
+        f"A server computes all that is not quantised in {case.format}, and there the model is {case.verdict}.", advice
+    )
