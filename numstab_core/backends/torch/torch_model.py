@@ -25,6 +25,7 @@ from numstab_core.backends.torch.memory import (
     can_copy,
     checked_forecast,
     placement_for,
+    positions_in,
 )
 from numstab_core.backends.torch.precision.applying import batches_under_precision, model_under_precision
 from numstab_core.backends.torch.precision.emulation import DecodingUnderPrecision
@@ -52,12 +53,14 @@ from numstab_core.backends.torch.workload import (
     lazy_copy,
     private_model,
 )
+from numstab_core.base.allocator import give_back_memory
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
 from numstab_core.engine.executable import Cost, Execution, Generate, Generated, Probe, Raised
 from numstab_core.engine.precision import Precision
 from numstab_core.engine.quantised_layers import Calibration, Layer
 from numstab_core.engine.schemes import Scheme
+from numstab_core.engine.tracing.worst_batches import MOST_POSITIONS
 from numstab_core.numerics.formats import FP32, FP64, MODEL_FORMATS, TF32, Format
 from numstab_core.results.vocabulary import Recipe
 
@@ -216,6 +219,11 @@ class TorchModel(BackendModel):
 
     def record(self, batches: Sequence[Batch], probe: Probe, keeping: Keeping = ValueKeeper) -> TorchRecording:
         self.placement.start_run()
+        is_long = max(map(positions_in, batches)) > MOST_POSITIONS
+        if is_long and self.placement.kept and self.device.type == "cpu":
+            # Its activations need the memory, and beside such products a conversion costs little.
+            self.placement.kept.clear()
+            give_back_memory()
         return self.attempt(lambda: TorchRecording(self, batches, probe, keeping))
 
     def generate(self, batches: Sequence[Batch], generate: Generate) -> list[Generated] | Raised | None:

@@ -31,6 +31,10 @@ class KeptWeights:
         """From now on, whatever has not been used again may be dropped to make room."""
         self._run += 1
 
+    def clear(self) -> None:
+        self._free += sum(kept.size for kept in self._kept.values())
+        self._kept.clear()
+
     def converted(self, source: Tensor, how: Hashable, size: int, convert: Callable[[], Converted]) -> Converted:
         """The result of `convert`, which takes `size` bytes. It may be an earlier one, and must not be written to."""
         key = (source.data_ptr(), source.dtype, source.shape, source.stride(), how)
