@@ -26,7 +26,7 @@ from tests.service import stand_ins
 
 def test_the_example_gives_advice_and_every_view_draws_the_chosen_recipe():
     app = press(visit("Model_run"), "Run")
-    assert app.header[0].value == "Example transformer: Unsafe in fp16. Use bf16, or W8A16 to go smaller."
+    assert app.header[0].value == "Example transformer: Unsafe in fp16. Use bf16."
     assert "linear in layers.4.mlp.down reaches" in text_of(app)
     assert "Checks of autocast bf16" in [heading.value for heading in fill(app, variant="autocast bf16").subheader]
     for page in ("pages/Timeline.py", "pages/Op_types.py", "pages/Heatmaps.py", "app.py"):

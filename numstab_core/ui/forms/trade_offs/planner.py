@@ -94,8 +94,9 @@ def estimate_sentence(costs: FormatCosts, mix: Mix, budget: ChosenBudget, limit:
     size = f"{size_text(mix.bytes)}, from {size_text(costs.stored_bytes)}"
     sentence = f"**{opening} takes {size}, with {error_text(costs, mix.error)}.**"
     if limit:
+        unit = "" if costs.basis == "kl" else " dB"
         side = "past" if mix.error > limit else "within"
-        sentence += f" That is {side} {costs.shown(limit):g}{'' if costs.basis == 'kl' else ' dB'}, where risky begins."
+        sentence += f" That is {side} a verdict's limit of {costs.shown(limit):g}{unit}."
     return sentence
 
 
