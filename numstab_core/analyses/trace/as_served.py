@@ -85,8 +85,9 @@ def with_serving(
         return _with_note(run, f"Its figures are with the rest in fp32. It is no worse {how} {serving.format}.")
     judgement = judge(evaluation, run.thresholds, unread=(*model.unread, *scheme.calibration.left_out), explain=True)
     served = scheme.with_rest(serving.rest_in(serving.format))
-    run = trace_result(model, reference, judgement, served, backward=False, progress=progress)
-    return replace(run, findings=(objection, *run.findings))
+    worse = trace_result(model, reference, judgement, served, backward=False, progress=progress)
+    details = with_fields(TraceDetails.of(worse), size=TraceDetails.of(run).size)  # a server changes no file's size
+    return replace(worse, findings=(objection, *worse.findings), details=details.as_dict())
 
 
 def _with_note(run: Run, note: str) -> Run:

@@ -37,7 +37,7 @@ def fails_as_served(case: ServedModel) -> FindingText:
             f"`numstab convert MODEL FOLDER --format {case.other_format}`."
         )
     else:
-        advice = f"In {case.other_format} it is {case.other_verdict} too. `numstab plan` finds what must stay in fp32."
+        advice = f"In {case.other_format} it is {case.other_verdict}. `numstab plan` finds what must stay in fp32."
     return FindingText(
         f"A server computes all that is not quantised in {case.format}, and there the model is {case.verdict}.", advice
     )
