@@ -10,7 +10,7 @@ from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
 from numstab_core.engine.executable import Executable, Execution, Probe, Recording
-from numstab_core.engine.precision import IN_FP32, Precision
+from numstab_core.engine.precision import IN_FP32, Precision, expand_recipe
 from numstab_core.engine.quantised_layers import Calibration, Layer
 from numstab_core.engine.schemes import Scheme
 from numstab_core.numerics.formats import FP32, Format
@@ -72,6 +72,10 @@ class BackendModel(ABC):
     def precision_for(self, asked: Precision) -> Precision:
         """What a format and a recipe mean for this model. Raises NumstabError if it cannot be run so."""
         return asked
+
+    def usual_precision(self, format: str) -> Precision:
+        """The model in a 16-bit format, by its `usual_recipe`."""
+        return self.precision_for(expand_recipe(self.usual_recipe, format))
 
     def own_precision(self) -> Precision:
         """The types that the model came in."""

@@ -19,7 +19,7 @@ from numstab_core.backends.torch.weights.own_types import typed_copy
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import silent
 from numstab_core.engine.executable import Executable
-from numstab_core.engine.precision import IN_FP32, Precision, expand_recipe
+from numstab_core.engine.precision import IN_FP32, Precision
 from numstab_core.models.sources.candidate_models import CandidateModel
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.models.sources.text_only import GGUF_HAS_NO_VISION, text_only
@@ -109,7 +109,7 @@ def _precision_of(model: BackendModel, format: Format | None) -> Precision:
         return model.own_precision()
     if format is FP32:
         return IN_FP32
-    return model.precision_for(expand_recipe(model.usual_recipe, format.name))
+    return model.usual_precision(format.name)
 
 
 def _check_is_not_packed(model: BackendModel) -> None:

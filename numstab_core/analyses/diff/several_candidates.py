@@ -13,7 +13,6 @@ from numstab_core.base.allocator import give_back_memory
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, stage_progress
 from numstab_core.engine.evaluate import measure
-from numstab_core.engine.precision import expand_recipe
 from numstab_core.files.llama_cpp.split_files import with_other_parts
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.models.sources.model_source import ModelSource
@@ -63,7 +62,7 @@ def _floor(model: LoadedModel) -> Floor | None:
         return None
     stored_in = reference.stored_in.name if reference.stored_in else ""
     format = stored_in if stored_in in MODEL_FORMATS else "bf16"
-    narrow = reference.under(reference.precision_for(expand_recipe(reference.usual_recipe, format)))
+    narrow = reference.under(reference.usual_precision(format))
     with isolated(reference.device):
         return Floor(format, OutputScore.of(measure(reference, narrow, model.task, model.batches)))
 

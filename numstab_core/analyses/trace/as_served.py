@@ -12,7 +12,7 @@ from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.progress import Progress
 from numstab_core.engine.evaluate import Evaluation, Workers, evaluate
 from numstab_core.engine.judge import judge
-from numstab_core.engine.precision import Precision, expand_recipe, other_16_bit_format
+from numstab_core.engine.precision import Precision, other_16_bit_format
 from numstab_core.engine.schemes import PRESETS
 from numstab_core.models.sources.cluster_workers import workers_in_fewer_bits
 from numstab_core.models.sources.loaded_model import LoadedModel
@@ -41,14 +41,10 @@ class Serving:
         stored_in = self.model.stored_in.name
         return stored_in if stored_in in MODEL_FORMATS else "fp16"
 
-    def rest_in(self, format: str) -> Precision:
-        reference = self.model.executable
-        return reference.precision_for(expand_recipe(reference.usual_recipe, format))
-
     def evaluated_in(self, format: str) -> Evaluation:
         reference, quantised = self.model.executable, self.quantised
         served = replace(
-            self.rest_in(format), layers=quantised.layers, caches=quantised.caches, scheme=quantised.scheme
+            reference.usual_precision(format), layers=quantised.layers, caches=quantised.caches, scheme=quantised.scheme
         )
         (evaluation,) = evaluate(
             reference, [reference.under(served)], self.model.task, self.batches, workers=self.workers
@@ -84,7 +80,7 @@ def with_serving(
         how = "as from_pretrained loads it in" if reference.usual_recipe is Recipe.LOAD else "cast to"
         return _with_note(run, f"Its figures are with the rest in fp32. It is no worse {how} {serving.format}.")
     judgement = judge(evaluation, run.thresholds, unread=(*model.unread, *scheme.calibration.left_out), explain=True)
-    served = scheme.with_rest(serving.rest_in(serving.format))
+    served = scheme.with_rest(reference.usual_precision(serving.format))
     worse = trace_result(model, reference, judgement, served, backward=False, progress=progress)
     details = with_fields(TraceDetails.of(worse), size=TraceDetails.of(run).size)  # a server changes no file's size
     return replace(worse, findings=(objection, *worse.findings), details=details.as_dict())

@@ -63,14 +63,14 @@ def split_product(call: Call) -> SplitProduct | None:
 
 def _parts(left: Tensor, right: Tensor) -> list[Tensor]:
     if right.dim() > 2:
-        return _parts_with_gradients(left, right)
+        return _parts_by_matmul(left, right)
     rows = left.reshape(-1, left.shape[-1])  # as one matrix product, so that a large weight is never expanded
     needs_gradient = torch.is_grad_enabled() and (left.requires_grad or right.requires_grad)
-    parts = _parts_with_gradients(rows, right) if needs_gradient else products_of_parts(rows, right, _PARTS)
+    parts = _parts_by_matmul(rows, right) if needs_gradient else products_of_parts(rows, right, _PARTS)
     return [part.view(*left.shape[:-1], -1) for part in parts]
 
 
-def _parts_with_gradients(left: Tensor, right: Tensor) -> list[Tensor]:
+def _parts_by_matmul(left: Tensor, right: Tensor) -> list[Tensor]:
     return list(map(torch.matmul, left.float().chunk(_PARTS, -1), right.float().chunk(_PARTS, -2)))
 
 
