@@ -1,5 +1,7 @@
 """A poll that reached the server after its page was left would turn back to that page. So none is sent that late."""
 
+from importlib.resources import files
+
 import pytest
 from playwright.sync_api import expect
 from streamlit.proto.BackMsg_pb2 import BackMsg
@@ -103,3 +105,15 @@ def test_polls_keep_coming_through_each_redraw_of_a_followed_recording(page, add
     for last_step in (1, 3, 5):
         expect(page.get_by_role("heading", name=f"Nothing goes wrong up to step {last_step}.")).to_be_visible()
         train(path, 2, model)
+
+
+def test_polls_go_on_when_an_earlier_drawing_without_a_job_reaches_the_script_last(page):
+    """Streamlit imports the script for each drawing, and Chromium can finish those imports out of order."""
+    calls_out_of_order = """async (script) => {
+      const {default: draw} = await import(URL.createObjectURL(new Blob([script], {type: "text/javascript"})));
+      const setTriggerValue = () => (document.title = "polled");
+      draw({data: {seconds: 0.1, drawing: "with a job", sentAt: 2}, setTriggerValue});
+      draw({data: {seconds: null, drawing: "before the job", sentAt: 1}, setTriggerValue});
+    }"""
+    page.evaluate(calls_out_of_order, files("numstab_core.ui.state").joinpath("browser.js").read_text("utf-8"))
+    expect(page).to_have_title("polled", timeout=10_000)

@@ -31,7 +31,7 @@ function downloadAfterRedraw(keyClass) {
 }
 
 function watchPage() {
-  const page = { uploads: 0, quietUntil: 0, drawing: "", timer: 0 };
+  const page = { uploads: 0, quietUntil: 0, drawing: "", sentAt: 0, timer: 0 };
   const keepQuiet = (ms) => (page.quietUntil = Math.max(page.quietUntil, Date.now() + ms));
   const onClick = (event) => {
     const isLink = event.target.closest?.("a[href]:not([download])");
@@ -54,11 +54,13 @@ function watchPage() {
 
 export default function ({ data, setTriggerValue }) {
   const page = (window.numstabPage ??= watchPage());
+  if (data.sentAt < page.sentAt) return; // while this script loads, Streamlit's calls to it can overtake each other
+  page.sentAt = data.sentAt;
   if (data.drawing !== page.drawing) Object.assign(page, { drawing: data.drawing, quietUntil: 0 });
 
   function poll() {
     const mustWait = isRedrawing() || Date.now() < page.quietUntil;
-    if (!mustWait) setTriggerValue("poll", data.answer);
+    if (!mustWait) setTriggerValue("poll", data.sentAt);
     page.timer = setTimeout(poll, mustWait ? RETRY_MS : LOST_POLL_MS);
   }
   clearTimeout(page.timer);

@@ -4,6 +4,7 @@ Streamlit runs a poll for the page that sent it, so a late one would turn back t
 cannot be held back. The component polls only once the last poll was answered, and waits after any click.
 """
 
+import time
 from collections.abc import Callable
 from importlib.resources import files
 
@@ -21,7 +22,7 @@ def poll(draw: Callable[[], None], seconds: float | None) -> None:
 
     @st.fragment
     def fragment() -> None:
-        data = {"seconds": seconds, "drawing": drawing, "answer": new_token()}
+        data = {"seconds": seconds, "drawing": drawing, "sentAt": time.time()}
         component(data=data, key="browser", on_poll_change=lambda: None)
         draw()
 
