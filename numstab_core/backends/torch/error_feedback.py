@@ -16,7 +16,7 @@ FEWEST_TOKENS = 16  # with fewer, a matrix is rounded to nearest
 # Columns and rows are rounded in runs, and the errors of a run reach the later ones in one product.
 _COLUMNS_AT_ONCE = 64
 _RUNS_OF_ROWS = 8
-_CHANNELS_AT_ONCE = 512
+_CHANNELS_AT_ONCE = 128
 _ROWS_WITHOUT_FEEDBACK = 2048
 
 # A few thousand tokens give a rough picture of the moments, so it is drawn towards independent channels.
@@ -83,9 +83,9 @@ class ErrorFeedback:
     @staticmethod
     def of(side: SecondMoments) -> "ErrorFeedback":
         sizes, order = side.energies.sqrt().sort(stable=True)  # rising, and flipped below
-        moments = _lower_moments(side.rows.T.contiguous().index_select(0, order).div_(sizes[:, None]))
-        moments.diagonal().fill_(1 + _SHRINKING * len(order) / len(side.rows) + _LEAST_SHRINKING)
-        lower = torch.linalg.cholesky(moments, out=moments).mul_(sizes[:, None])
+        channels = side.rows.T.contiguous().index_select(0, order).div_(sizes[:, None])
+        diagonal = 1 + _SHRINKING * len(order) / len(side.rows) + _LEAST_SHRINKING
+        lower = _cholesky_of_moments(channels, diagonal).mul_(sizes[:, None])
         return ErrorFeedback(order.flip(0), lower.div_(lower.diagonal().clone()).flip(0, 1))
 
     def left_over(self, rows: Tensor) -> Tensor:
@@ -104,20 +104,33 @@ class ErrorFeedback:
         for start in range(0, len(lines), length):
             run = slice(start, start + length)
             if start not in self._spreads:
-                self._spreads[start] = self.unit[run, run].inverse().contiguous()
+                self._spreads[start] = _inverse_of_upper(self.unit[run, run]).contiguous()
             lines[run] += self._spreads[start].T @ fast_product(self.unit[:start, run].T, changes[:start])
             round_in_place(lines[run], self.order[run], self._spreads[start])
             changes[run] -= lines[run]
         return lines.index_select(0, self.order.argsort())
 
 
-def _lower_moments(channels: Tensor) -> Tensor:
-    """`channels @ channels.T`, of which only the lower triangle is filled in. That is all that Cholesky reads."""
-    moments = channels.new_zeros(len(channels), len(channels))
+def _cholesky_of_moments(channels: Tensor, diagonal: float) -> Tensor:
+    """The Cholesky factor of `channels @ channels.T` with this on its diagonal, a block of columns at a time.
+
+    Only the lower half of the moments is ever computed, and nearly all the work is in products, which are the fastest.
+    """
+    lower = channels.new_zeros(len(channels), len(channels))
     for start in range(0, len(channels), _CHANNELS_AT_ONCE):
         stop = start + _CHANNELS_AT_ONCE
-        moments[start:, start:stop] = fast_product(channels[start:], channels[start:stop].T)
-    return moments
+        columns = fast_product(channels[start:], channels[start:stop].T)
+        columns.diagonal().fill_(diagonal)
+        columns -= fast_product(lower[start:, :start], lower[start:stop, :start].T)
+        corner = lower[start:stop, start:stop] = torch.linalg.cholesky(columns[:_CHANNELS_AT_ONCE])
+        lower[stop:, start:stop] = fast_product(columns[_CHANNELS_AT_ONCE:], _inverse_of_upper(corner.T))
+    return lower
+
+
+def _inverse_of_upper(triangle: Tensor) -> Tensor:
+    identity = torch.eye(len(triangle), dtype=triangle.dtype)
+    inverse: Tensor = torch.linalg.solve_triangular(triangle, identity, upper=True)
+    return inverse
 
 
 def rounded_with_feedback(

@@ -183,7 +183,7 @@ def eagerly() -> AbstractContextManager[Any]:
 
 def onednn_linear(inputs: Tensor, weight: Tensor) -> Tensor:
     """`inputs @ weight.T` by oneDNN. Its public way in, `to_mkldnn`, copies both operands and the result."""
-    result: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")
+    result: Tensor = torch.ops.mkldnn._linear_pointwise.default(inputs, weight, None, "none", [], "")
     return result
 
 

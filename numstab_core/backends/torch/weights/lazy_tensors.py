@@ -17,7 +17,7 @@ from numstab_core.base.errors import NumstabError
 FEWEST_LAZY_ELEMENTS = 1 << 16  # a smaller weight is cheaper to copy once
 _PIECE = 1 << 19  # elements; in fp32 they stay in the cache, and the allocator reuses their memory
 _FEWEST_ROWS = 256  # in a piece; fewer would starve the matmul
-_MOST_ROWS_OF_A_SHORT_INPUT = 256  # with more, converting a weight anew is little beside the product
+_MOST_ROWS_OF_A_SHORT_INPUT = 128  # with more, converting a weight anew is little beside the product
 
 ATEN = torch.ops.aten
 # The views that can be taken of the source. torch does not declare the "unsafe" ones to be views, but they are.
@@ -235,12 +235,12 @@ def products_of_parts(x: Tensor, matrix: Tensor, count: int) -> list[Tensor]:
     if not (isinstance(matrix, LazyTensor) and _is_worth_keeping(x, matrix)):
         multiply = torch.mm if isinstance(matrix, LazyTensor) else fast_product
         return list(map(multiply, columns, matrix.float().chunk(count)))
-
-    def multipliers() -> list[Callable[[Tensor], Tensor]]:
-        return [multiplier_for(rows) for rows in in_memory(matrix).float().chunk(count)]
-
-    by_part = matrix.made_once(("as factors", count), multipliers, torch.float32)
+    by_part = matrix.made_once(("as factors", count), partial(_multipliers_of_parts, matrix, count), torch.float32)
     return [multiply(part) for multiply, part in zip(by_part, columns, strict=True)]
+
+
+def _multipliers_of_parts(matrix: LazyTensor, count: int) -> list[Callable[[Tensor], Tensor]]:
+    return [multiplier_for(rows) for rows in in_memory(matrix).float().chunk(count)]
 
 
 def _is_worth_keeping(x: Tensor, matrix: LazyTensor) -> bool:
