@@ -37,7 +37,7 @@ test-vllm: .venv/.installed-dev $(VLLM)/.installed
 audit: .venv/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.audit.rates $(ARGS)
 	for kind in diffusion multimodal; do OMP_NUM_THREADS=1 $(BIN)/python -m tests.audit.test_$${kind}_models $$(date +%s) || exit 1; done
-	NUMSTAB_AUDIT_SEED=$$(date +%s) NUMSTAB_AUDIT_CASES=3000 $(PYTEST) tests/audit/test_invariants.py tests/audit/test_stored_values.py tests/audit/test_gguf_files.py tests/audit/test_onnx_graphs.py
+	NUMSTAB_AUDIT_SEED=$$(date +%s) NUMSTAB_AUDIT_CASES=3000 $(PYTEST) tests/audit/test_invariants.py tests/audit/test_schemes.py tests/audit/test_stored_values.py tests/audit/test_gguf_files.py tests/audit/test_onnx_graphs.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

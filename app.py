@@ -81,4 +81,4 @@ if not any(row.name == chosen and row.verdict == NOT_RUN for row in rows):
 if rows:
     overview.table(rows)
 findings.skipped(run)
-widgets.run_downloads(view.run)
+widgets.run_downloads(view)

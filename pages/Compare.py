@@ -62,4 +62,4 @@ if unmatched:
 findings.skipped(run)
 if len(run.table):
     widgets.rows_table(run.table, measure, "comparison")
-widgets.run_downloads(run)
+widgets.run_downloads(view)

@@ -52,4 +52,4 @@ trace_inputs.inputs_and_tokens(run)
 overview.table(rows)
 if takes_schemes:
     scheme_form.custom_scheme_form(view.answer)
-widgets.run_downloads(run)
+widgets.run_downloads(view)

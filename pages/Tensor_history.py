@@ -52,4 +52,4 @@ for key, title, rows in (
     if rows:
         st.subheader(title, anchor=False)
         widgets.table(pd.DataFrame(rows), key)
-widgets.run_downloads(run)
+widgets.run_downloads(view)

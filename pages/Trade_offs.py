@@ -2,12 +2,11 @@
 
 import streamlit as st
 
-from numstab_core.backends.llama_cpp.library import LLAMA_CPP
 from numstab_core.charts.tensors.frontier_chart import tradeoff_chart
 from numstab_core.examples import catalogue
 from numstab_core.results.vocabulary import RunKind
 from numstab_core.service.requests import OpenRequest
-from numstab_core.service.runtimes import runtimes_for
+from numstab_core.service.runtimes import runtimes_for, usual_runtime
 from numstab_core.ui import shell
 from numstab_core.ui.forms import model_fields, open_form
 from numstab_core.ui.forms.trade_offs.budget import limit_of
@@ -33,9 +32,7 @@ if not runtimes:
 
 answer = view.answer
 with st.container(horizontal=True, vertical_alignment="bottom"):
-    usual = next(name for name in runtimes if name != LLAMA_CPP)  # which takes only some language models
-    if answer.model and answer.model.location in catalogue.EXAMPLES:
-        usual = list(runtimes)[-1]  # which goes below 16 bits
+    usual = usual_runtime(list(runtimes.values()), view).name
     runtime = runtimes[widgets.choose_one("Where will it run?", "runtime", list(runtimes), usual)]
     st.caption(runtime.description, width="stretch")
 if answer.quantise_error:

@@ -34,4 +34,4 @@ with st.container(horizontal=True, vertical_alignment="bottom"):
     if view.answer.files.recording:
         st.toggle("Follow the file", value=True, key="follow", bind="query-params")
 parts[chosen](view.run)
-widgets.run_downloads(view.run)
+widgets.run_downloads(view)

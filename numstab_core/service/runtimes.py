@@ -1,10 +1,12 @@
 """Where a converted model can run, and which formats each such place takes. Trade-offs begins with this choice."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from numstab_core.analyses.defaults import USUAL_FORMATS, USUAL_GGUF_FORMATS, USUAL_ONNX_FORMATS
 from numstab_core.analyses.quantize.quantize_options import OFFERED_WEIGHT_FORMATS, FileKind
 from numstab_core.backends.llama_cpp.library import LLAMA_CPP
+from numstab_core.examples.catalogue import EXAMPLES
 from numstab_core.exporters.onnx import writable_formats as onnx_formats
 from numstab_core.numerics.formats import MODEL_FORMATS
 from numstab_core.numerics.scaled.targets import GGML_FORMATS
@@ -24,6 +26,21 @@ class Runtime:
     takes_one_file: bool = False  # of tensors from `convert`
 
 
+OWN_LOADER = Runtime(
+    "my own loader",
+    "One safetensors file, down to fp8. Your code multiplies each fp8 tensor by the scale beside it.",
+    (
+        *MODEL_FORMATS,
+        "fp8_e4m3:channel",
+        "fp8_e4m3:tensor",
+        "fp8_e4m3:block128",
+        "fp8_e5m2:tensor",
+        "fp8_e4m3",
+        "fp8_e5m2",
+    ),
+    (*MODEL_FORMATS, "fp8_e4m3:channel"),
+    takes_one_file=True,
+)
 RUNTIMES = (
     Runtime(
         "transformers",
@@ -59,21 +76,7 @@ RUNTIMES = (
         MODEL_FORMATS,
         MODEL_FORMATS[:1],
     ),
-    Runtime(
-        "my own loader",
-        "One safetensors file, down to fp8. Your code multiplies each fp8 tensor by the scale beside it.",
-        (
-            *MODEL_FORMATS,
-            "fp8_e4m3:channel",
-            "fp8_e4m3:tensor",
-            "fp8_e4m3:block128",
-            "fp8_e5m2:tensor",
-            "fp8_e4m3",
-            "fp8_e5m2",
-        ),
-        (*MODEL_FORMATS, "fp8_e4m3:channel"),
-        takes_one_file=True,
-    ),
+    OWN_LOADER,
 )
 
 
@@ -82,6 +85,15 @@ def runtimes_for(view: View) -> list[Runtime]:
     if not view.has_tensors:
         return [runtime for runtime in RUNTIMES if not runtime.file_kind and formats_for(runtime, view)]
     return [runtime for runtime in RUNTIMES if _can_be_written_for(runtime, view)]
+
+
+def usual_runtime(runtimes: Sequence[Runtime], view: View) -> Runtime:
+    """The one that shows until the user chooses. llama.cpp takes only some language models, so it is never that."""
+    model = view.answer.model
+    is_example = model is not None and model.location in EXAMPLES
+    if is_example and OWN_LOADER in runtimes:  # the only one that takes an example below 16 bits
+        return OWN_LOADER
+    return next(runtime for runtime in runtimes if runtime.name != LLAMA_CPP)
 
 
 def _can_be_written_for(runtime: Runtime, view: View) -> bool:

@@ -100,8 +100,7 @@ def diff_several(
     def diff_candidate(source: ModelSource, stage: Progress) -> Run:
         return _diff_pair(_open_pair(model, source, options, stage), source, options, stage)
 
-    model = model.prepared(DIFF_RUN_OPTIONS.for_device(options.device))
-    return rank(model, candidates, diff_candidate, progress)
+    return rank(model, candidates, diff_candidate, DIFF_RUN_OPTIONS.for_device(options.device), progress)
 
 
 def diff_one(model: LoadedModel, options: DiffOptions, source: ModelSource | None, progress: Progress) -> Run:

@@ -8,6 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace as with_fields
 
 from numstab_core.backends.torch.isolation import isolated
+from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.base.allocator import give_back_memory
 from numstab_core.base.errors import NumstabError
@@ -24,13 +25,19 @@ from numstab_core.results.run import Run
 DiffOne = Callable[[ModelSource, Progress], Run]
 
 
-def rank(model: LoadedModel, candidates: Sequence[ModelSource], diff_one: DiffOne, progress: Progress) -> Ranking:
+def rank(
+    model: LoadedModel,
+    candidates: Sequence[ModelSource],
+    diff_one: DiffOne,
+    run_options: RunOptions,
+    progress: Progress,
+) -> Ranking:
     """Open and judge one candidate at a time. One that cannot be run is named, unless none can be."""
     candidates = _once_each(candidates)
     steps = len(candidates) + 1
     model.executable.keep_outputs()
     progress(0, f"Running {model.label} in fp32 and in 16 bits")
-    floor = _floor(model)
+    floor = _floor(model.prepared(run_options))
     runs, failures = {}, {}
     for number, (name, source) in enumerate(zip(_names(candidates), candidates, strict=True), 1):
         stage = stage_progress(progress, number / steps, (number + 1) / steps, f"{number} of {steps - 1}, {name}")

@@ -30,7 +30,6 @@ from numstab_core.base.settings import with_changes
 from numstab_core.engine.evaluate import Evaluation
 from numstab_core.engine.judge import judge
 from numstab_core.engine.judgement import Judgement
-from numstab_core.engine.precision import Precision
 from numstab_core.exporters.exporter import evaluate_written
 from numstab_core.exporters.gguf import planning
 from numstab_core.exporters.libraries import check_libraries
@@ -48,7 +47,6 @@ from numstab_core.models.tasks.registry import OutputOptions
 from numstab_core.numerics.formats import FP32
 from numstab_core.results.outcome import Outcome
 from numstab_core.results.verdicts import Thresholds
-from numstab_core.results.vocabulary import Verdict
 from numstab_core.rules.outputs import main_figures, shortfalls, too_little_data
 
 QUANTIZE_RUN_OPTIONS = RunOptions(candidates=0)
@@ -190,7 +188,8 @@ def quantize_loaded(
             unread=(*model.unread, *unchecked),
             progress=stage_progress(progress, 0.95, 1, "Checking the range of its values"),
         )
-        judgement = _with_serving(judgement, quantizer, chosen.precision)
+        if settings.file_kind is FileKind.FOLDER and chosen.precision.narrow is FP32:  # no server computes in that
+            judgement = Serving(model, chosen.precision, quantizer.data.held_out, thresholds).held_against(judgement)
         result = _result(written, destination, quantizer, scores, chosen, judgement, scores.in_bytes(budget))
         if not has_estimates:
             result = replace(result, estimate=harm_of(chosen.outcome))
@@ -222,16 +221,6 @@ def _sides_on_a_worker(scratch: Path, model: LoadedModel) -> Sides:
     if not scratch.is_dir():
         raise NumstabError(f"It cannot see {scratch.parent}, where the layers' samples are kept.")
     return Sides(model, model.executable.under)
-
-
-def _with_serving(judgement: Judgement, quantizer: Quantizer, precision: Precision) -> Judgement:
-    """transformers has run a folder in the type that it is stored in. If that is fp32, a server would not."""
-    is_folder_in_fp32 = quantizer.settings.file_kind is FileKind.FOLDER and precision.narrow is FP32
-    if not is_folder_in_fp32 or judgement.verdict is Verdict.UNSAFE:
-        return judgement
-    serving = Serving(quantizer.model, precision, quantizer.data.held_out, judgement.output.thresholds)
-    objection = serving.objection(serving.evaluated_in(serving.format), judgement.verdict)
-    return judgement.with_findings(objection) if objection else judgement
 
 
 def _only_the_written_model_misses(budget: Budget, aim: float, searched: Outcome, written: Outcome) -> bool:

@@ -12,6 +12,7 @@ from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.progress import Progress
 from numstab_core.engine.evaluate import Evaluation, Workers, evaluate
 from numstab_core.engine.judge import judge
+from numstab_core.engine.judgement import Judgement
 from numstab_core.engine.precision import Precision, other_16_bit_format
 from numstab_core.engine.schemes import PRESETS
 from numstab_core.models.sources.cluster_workers import workers_in_fewer_bits
@@ -59,6 +60,13 @@ class Serving:
         other = other_16_bit_format(self.format)
         other_verdict = judge(self.evaluated_in(other), self.thresholds).verdict
         return AS_SERVED.choose(ServedModel(self.quantised.name, self.format, verdict, other, other_verdict))
+
+    def held_against(self, judgement: Judgement) -> Judgement:
+        """The judgement with the rest in fp32, with an objection if the model does worse as it is served."""
+        if judgement.verdict is Verdict.UNSAFE:
+            return judgement
+        objection = self.objection(self.evaluated_in(self.format), judgement.verdict)
+        return judgement.with_findings(objection) if objection else judgement
 
 
 def with_serving(

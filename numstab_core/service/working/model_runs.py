@@ -111,9 +111,8 @@ def _sensitivity(
             estimates = replace(estimates, harms=merged)
     results = dict(earlier.format_results) if earlier else {}
     if step.evaluated_formats:
-        results |= try_formats(
-            model, checkpoint, step.evaluated_formats, estimates.harms, stage_progress(progress, 0.5, 1)
-        )
+        stage = stage_progress(progress, 0.5, 1)
+        results = try_formats(model, checkpoint, step.evaluated_formats, estimates.harms, results, stage)
     return SensitivityResults(estimates, results)
 
 

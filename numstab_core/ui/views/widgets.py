@@ -10,7 +10,7 @@ from streamlit.delta_generator import DeltaGenerator
 
 from numstab_core.charts.parts.style import has_points_to_compare
 from numstab_core.charts.report import report_html
-from numstab_core.results.run import Run, to_bytes
+from numstab_core.results.run import to_bytes
 from numstab_core.results.showing.columns import label_of, labelled, main_columns
 from numstab_core.results.showing.export import as_text_cells, defuse, to_csv, to_json
 from numstab_core.results.showing.input_text import has_input_text
@@ -18,6 +18,8 @@ from numstab_core.results.showing.shown_measures import MEASURES, Measure
 from numstab_core.results.showing.summaries import shown_verdicts
 from numstab_core.results.table import at_step, has_steps
 from numstab_core.results.vocabulary import Role
+from numstab_core.service.viewing import View
+from numstab_core.ui.markdown import plain
 from numstab_core.ui.state.choices import linked
 
 MOST_ROWS = 5000
@@ -137,7 +139,10 @@ def rows_table(rows: pd.DataFrame, measure: Measure, name: str) -> None:
     table(main_columns(rows, measure), name)
 
 
-def run_downloads(run: Run) -> None:
+def run_downloads(view: View) -> None:
+    run = view.run
+    if len(view.answer.runs) > 1:
+        st.caption(plain(f"These downloads hold only {view.variant}. Choose another in the sidebar to download that."))
     with st.container(horizontal=True):
         download("Report", lambda: report_html(run), "numstab.html", "text/html")
         if has_input_text(run):

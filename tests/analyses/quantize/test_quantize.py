@@ -1,6 +1,7 @@
 """Each folder is loaded with plain from_pretrained, and measured with plain torch."""
 
 import json
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -12,7 +13,7 @@ from safetensors.torch import load_file
 import numstab_core as ns
 from numstab_core.analyses.quantize import calibration_data, quantize
 from numstab_core.analyses.quantize.budget import Budget
-from numstab_core.analyses.quantize.quantize_options import QuantizeSettings
+from numstab_core.analyses.quantize.quantize_options import QuantizeSettings, parse_quantize_settings
 from numstab_core.backends.torch import calibration
 from numstab_core.backends.torch.error_feedback import SecondMoments, rounded_with_feedback
 from numstab_core.backends.torch.side_by_side import side_by_side
@@ -40,6 +41,15 @@ def load(folder, kind=transformers.AutoModelForCausalLM):
     return kind.from_pretrained(folder)
 
 
+def estimated_kl(folder, format, scratch):
+    """The sum of the layers' scores. With only one format, `quantize` itself has no need of them."""
+    inputs = replace(quantize.QUANTIZE_INPUTS, text=BATCHES)
+    model, _ = quantize.open_for_quantizing(ModelSource.of(folder), scratch / "unused", inputs, OutputOptions(), silent)
+    settings = parse_quantize_settings(format, None, "gptq", ())
+    scores = quantize.score_layers(model, settings, scratch, silent)
+    return scores.floor + sum(group.harms[settings.formats[0]] for group in scores.groups.values())
+
+
 def stored_bits(folder, layers, weights):
     tensors = load_file(folder / "model.safetensors")
     own = (t for name, t in tensors.items() if name.rpartition(".")[0] in layers and not name.endswith("_shape"))
@@ -50,7 +60,7 @@ def stored_bits(folder, layers, weights):
 def test_the_folder_loads_and_has_the_error_and_the_size_that_were_promised(llama, tmp_path, format):
     found = ns.quantize(llama[0], tmp_path, format, inputs=BATCHES)
     assert kl(llama[1], load(tmp_path), HELD_OUT) == pytest.approx(found.held_out.kl, rel=0.1)
-    assert 1 / 1.5 < found.estimate / found.held_out.kl < 1.5
+    assert 1 / 1.5 < estimated_kl(llama[0], format, tmp_path.parent) / found.held_out.kl < 1.5
     weights = sum(llama[1].get_submodule(name).weight.numel() for name in found.formats)
     assert found.bits == pytest.approx(stored_bits(tmp_path, found.formats, weights), abs=0.01)
     assert (found.bytes, found.met, len(found.formats)) == ((tmp_path / "model.safetensors").stat().st_size, True, 14)

@@ -5,10 +5,11 @@ from copy import deepcopy
 import pytest
 import torch
 from torch import nn
+from transformers import AutoModelForCausalLM
 
 import numstab_core as ns
 from numstab_core.base.progress import silent
-from numstab_core.service.requests import MeasureSensitivity, OpenRequest, SourceSpec
+from numstab_core.service.requests import MeasureSensitivity, OpenRequest, ScanMoreFormats, SourceSpec
 from numstab_core.service.viewing import view_of
 from numstab_core.service.working import handlers
 from tests.analyses.quantize.library import token_batches
@@ -83,6 +84,18 @@ def test_a_scan_whose_model_overflows_does_not_pass_the_check_of_its_output(over
     answer = handlers.follow_up(answer, MeasureSensitivity(("fp16",), ("fp16",)), ACCESS, silent)
     checks = view_of(answer, "model", ["fp16"]).run.checks
     assert [check.status for check in checks[3:]] == ["failed", "open", "open"]
+
+
+@pytest.mark.parametrize("formats", [("fp16", "int8:channel", "Q8_0"), ("int8:channel", "Q8_0")])
+def test_a_scan_clears_no_quantised_format_of_a_model_that_overflows_as_it_is_stored(overflowing_folder, formats):
+    AutoModelForCausalLM.from_pretrained(overflowing_folder).half().save_pretrained(overflowing_folder)
+    answer = handlers.answer(OpenRequest(SourceSpec(str(overflowing_folder))), ACCESS, silent)
+    for step in (ScanMoreFormats(("Q8_0",)), MeasureSensitivity(formats, formats)):
+        answer = handlers.follow_up(answer, step, ACCESS, silent)
+    run = view_of(answer, "model", formats).run
+    (served,) = (finding for finding in run.findings if finding.kind == "as_served")
+    assert (served.format, run.verdicts["int8:channel"]) == ("int8:channel", "unsafe")
+    assert "--format bf16" in served.advice
 
 
 def test_it_is_unsafe_if_neither_type_holds():
