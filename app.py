@@ -14,7 +14,8 @@ from numstab_core.ui.markdown import plain
 from numstab_core.ui.state import address
 from numstab_core.ui.state.choices import linked
 from numstab_core.ui.state.server import this_tab
-from numstab_core.ui.views import findings, headings, overview, ranking, recent, ways_in, widgets
+from numstab_core.ui.views import findings, headings, overview, ranking, widgets
+from numstab_core.ui.views.home import recent, ways_in
 
 view = shell.begin("Home", runs_model=True)
 if view is None:

@@ -22,7 +22,7 @@ from PIL import Image
 from support.timing import best_of, print_table
 
 import numstab_core as ns
-from numstab_core.models.inputs.drawings import drawings
+from numstab_core.models.inputs.vision.drawings import drawings
 
 CALIBRATED_CROPS, HELD_OUT_CROPS = 32, 200
 

@@ -12,7 +12,7 @@ from numstab_core.analyses.trace.candidates import MOST_RECIPES_AND_FORMATS, tra
 from numstab_core.analyses.trace.scheme_verdicts import judge_schemes
 from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.base.progress import silent
-from numstab_core.engine.schemes import USUAL_SCHEMES
+from numstab_core.engine.quantising.schemes import USUAL_SCHEMES
 from numstab_core.models.inputs.built_in_texts import PROSE
 from numstab_core.models.sources.loaded_model import from_module
 from numstab_core.service.access import Access

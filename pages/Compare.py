@@ -16,7 +16,8 @@ from numstab_core.ui.forms import compare_form, form
 from numstab_core.ui.markdown import plain
 from numstab_core.ui.state import address
 from numstab_core.ui.state.server import this_tab
-from numstab_core.ui.views import diffusion, findings, headings, ranking, widgets
+from numstab_core.ui.views import findings, headings, ranking, widgets
+from numstab_core.ui.views.traces import diffusion
 
 view = shell.begin("Compare")
 view = view if view and view.run.kind == RunKind.COMPARE else None

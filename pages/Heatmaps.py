@@ -5,7 +5,8 @@ import streamlit as st
 from numstab_core.charts.tensors.heatmap import heatmap
 from numstab_core.results.showing.summaries import worst_rows
 from numstab_core.ui import shell
-from numstab_core.ui.views import inspector, maps, selection, sentences, widgets
+from numstab_core.ui.views import sentences, widgets
+from numstab_core.ui.views.tensors import inspector, maps, selection
 
 view = shell.require("Heatmaps", "Find the layer that loses the most precision, and look inside its tensors.")
 run = view.run

@@ -10,7 +10,8 @@ from numstab_core.service.viewing import rows_of
 from numstab_core.ui import shell
 from numstab_core.ui.forms import fix_form, form, model_run_form, scheme_form
 from numstab_core.ui.markdown import plain
-from numstab_core.ui.views import diffusion, findings, overview, trace_inputs, trace_ops, widgets
+from numstab_core.ui.views import findings, overview, widgets
+from numstab_core.ui.views.traces import diffusion, trace_inputs, trace_ops
 
 view = shell.begin("Model run")
 view = view if view and view.run.kind == RunKind.TRACE else None

@@ -6,7 +6,8 @@ from numstab_core.charts.tensors.distributions import group_chart
 from numstab_core.results.showing.groups import group_statistics
 from numstab_core.results.showing.summaries import worst_rows
 from numstab_core.ui import shell
-from numstab_core.ui.views import selection, sentences, widgets
+from numstab_core.ui.views import sentences, widgets
+from numstab_core.ui.views.tensors import selection
 
 view = shell.require("Op types", "See which kinds of op lose the most precision.")
 run = view.run

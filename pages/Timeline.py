@@ -7,7 +7,9 @@ from numstab_core.results.showing.shown_measures import with_peak_change
 from numstab_core.results.showing.summaries import worst_rows
 from numstab_core.results.table import has_steps
 from numstab_core.ui import shell
-from numstab_core.ui.views import diffusion, selection, sentences, widgets
+from numstab_core.ui.views import sentences, widgets
+from numstab_core.ui.views.tensors import selection
+from numstab_core.ui.views.traces import diffusion
 
 view = shell.require("Timeline", "See where along the model, or along training, precision is lost.")
 run = view.run

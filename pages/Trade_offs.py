@@ -8,7 +8,8 @@ from numstab_core.results.vocabulary import RunKind
 from numstab_core.service.requests import OpenRequest
 from numstab_core.service.runtimes import runtimes_for, usual_runtime
 from numstab_core.ui import shell
-from numstab_core.ui.forms import model_fields, open_form
+from numstab_core.ui.forms import open_form
+from numstab_core.ui.forms.fields import model_fields
 from numstab_core.ui.forms.trade_offs.budget import limit_of
 from numstab_core.ui.forms.trade_offs.planner import Planner, inputs_form
 from numstab_core.ui.forms.trade_offs.quantised import QuantisedPlanner

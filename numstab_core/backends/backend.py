@@ -11,8 +11,8 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
 from numstab_core.engine.executable import Executable, Execution, Probe, Recording
 from numstab_core.engine.precision import IN_FP32, Precision, expand_recipe
-from numstab_core.engine.quantised_layers import Calibration, Layer
-from numstab_core.engine.schemes import Scheme
+from numstab_core.engine.quantising.quantised_layers import Calibration, Layer
+from numstab_core.engine.quantising.schemes import Scheme
 from numstab_core.numerics.formats import FP32, Format
 from numstab_core.results.vocabulary import Recipe
 

@@ -13,8 +13,8 @@ from numstab_core.engine.slices.of_values import MeasuredTensor, worst_value_sli
 from numstab_core.numerics.difference import Difference
 from numstab_core.numerics.measures import sqnr_db
 from numstab_core.numerics.summary import SumOfSquares
-from numstab_core.results.outcome import CHANGED_DECISIONS, CHANGED_INTEGERS, Metric, Outcome, SampleCount
-from numstab_core.results.slices import OutputSlice, SliceMeasure
+from numstab_core.results.outputs.outcome import CHANGED_DECISIONS, CHANGED_INTEGERS, Metric, Outcome, SampleCount
+from numstab_core.results.outputs.slices import OutputSlice, SliceMeasure
 from numstab_core.results.vocabulary import Status
 from numstab_core.rules.slices import allowance, unsafe_allowance
 

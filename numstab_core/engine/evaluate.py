@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, Protocol
 
 from numstab_core.engine.batch_metrics import BatchMetrics, check_scorable, pool_batches
 from numstab_core.engine.executable import Cost, Executable, Execution, Generated, Generating, Raised
+from numstab_core.engine.judging.reach import WeightUse
 from numstab_core.engine.precision import Precision
-from numstab_core.engine.reach import WeightUse
 from numstab_core.engine.scorer import Scorer, Scoring, score_execution
-from numstab_core.results.outcome import Outcome, SampleCount
+from numstab_core.results.outputs.outcome import Outcome, SampleCount
 from numstab_core.results.sites import Site
 
 

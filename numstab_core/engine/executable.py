@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
 from numstab_core.base.progress import Progress
+from numstab_core.engine.judging.reach import WeightUse
 from numstab_core.engine.ops.op_records import GradientKey, GradientRecord, OpRecord
 from numstab_core.engine.precision import Precision
-from numstab_core.engine.reach import WeightUse
 from numstab_core.numerics.formats import Format
-from numstab_core.results.origins import NonFiniteOrigin
+from numstab_core.results.outputs.origins import NonFiniteOrigin
 from numstab_core.results.sites import Site
 from numstab_core.results.skipped import Skipped
 

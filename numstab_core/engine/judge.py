@@ -6,19 +6,19 @@ from functools import partial
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, silent, stage_progress
-from numstab_core.engine.checking import conclude
 from numstab_core.engine.evaluate import BatchResult, Evaluation, evaluate
 from numstab_core.engine.executable import Executable, Traceable
-from numstab_core.engine.growth import Growth, growing_past, has_less_range
-from numstab_core.engine.judgement import Judgement, OpTrace
+from numstab_core.engine.judging.checking import conclude
+from numstab_core.engine.judging.growth import Growth, growing_past, has_less_range
+from numstab_core.engine.judging.judgement import Judgement, OpTrace
 from numstab_core.engine.tracing.blame import Blame, assign_blame, harmful_overflows
 from numstab_core.engine.tracing.layer_experiments import measure_layer_harms
 from numstab_core.engine.tracing.op_trace import Baseline, TracedRun
 from numstab_core.engine.tracing.worst_batches import worst_batches
 from numstab_core.numerics.formats import FP32
+from numstab_core.results.outputs.slices import OutputSlice
 from numstab_core.results.sites import Site
 from numstab_core.results.skipped import Skipped
-from numstab_core.results.slices import OutputSlice
 from numstab_core.results.verdicts import Finding, Thresholds
 from numstab_core.results.vocabulary import Verdict
 from numstab_core.rules import checks

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 from numstab_core.engine.batch_metrics import BatchMetrics
 from numstab_core.engine.executable import Execution, Generated, Outputs
-from numstab_core.results.outcome import Metric, Outcome, SampleCount
-from numstab_core.results.slices import OutputSlice
+from numstab_core.results.outputs.outcome import Metric, Outcome, SampleCount
+from numstab_core.results.outputs.slices import OutputSlice
 from numstab_core.results.vocabulary import Status
 
 

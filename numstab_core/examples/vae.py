@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from numstab_core.backends.torch.diffusion.library import library
-from numstab_core.models.inputs.drawings import colourful_drawings
+from numstab_core.models.inputs.vision.drawings import colourful_drawings
 
 _SIDE = 16  # of the pictures that it learns from
 _STEPS = 150

@@ -10,7 +10,7 @@ import msgspec
 import pandas as pd
 
 from numstab_core.results.checks import Check
-from numstab_core.results.outcome import KL_P99, PERPLEXITY, REFERENCE_PERPLEXITY, Outcome
+from numstab_core.results.outputs.outcome import KL_P99, PERPLEXITY, REFERENCE_PERPLEXITY, Outcome
 from numstab_core.results.vocabulary import Recipe, RunKind, Status
 
 if TYPE_CHECKING:

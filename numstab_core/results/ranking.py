@@ -9,7 +9,7 @@ import pandas as pd
 
 from numstab_core.base.phrases import counted, listed, size_text
 from numstab_core.results.details import CompareDetails, Floor, OutputScore
-from numstab_core.results.output_error import error_of, error_text
+from numstab_core.results.outputs.output_error import error_of, error_text
 from numstab_core.results.run import Run
 from numstab_core.results.showing import lines
 from numstab_core.results.showing.export import strict_json, to_json

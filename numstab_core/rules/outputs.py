@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 
 from numstab_core.base.phrases import listed
-from numstab_core.results.origins import NonFiniteOrigin
-from numstab_core.results.outcome import CHANGED_INTEGERS, Outcome, OutputFigures
+from numstab_core.results.outputs.origins import NonFiniteOrigin
+from numstab_core.results.outputs.outcome import CHANGED_INTEGERS, Outcome, OutputFigures
+from numstab_core.results.outputs.slices import OutputSlice
 from numstab_core.results.sites import Site
-from numstab_core.results.slices import OutputSlice
 from numstab_core.results.verdicts import Thresholds, worst_first
 from numstab_core.results.vocabulary import Severity, Status, Verdict
 from numstab_core.results.wording import sqnr_text

@@ -7,7 +7,7 @@ error of a few values scatters more, and gets an allowance for that.
 import math
 from collections.abc import Iterable
 
-from numstab_core.results.slices import OutputSlice, SliceMeasure
+from numstab_core.results.outputs.slices import OutputSlice, SliceMeasure
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Severity
 from numstab_core.results.wording import sqnr_text

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from numstab_core.base.phrases import counted
 from numstab_core.numerics.intervals import wilson_interval
-from numstab_core.results.outcome import CHANGED_DECISIONS, CHANGED_INTEGERS, DRIFT, NAN_IN_PICTURE, Metric
+from numstab_core.results.outputs.outcome import CHANGED_DECISIONS, CHANGED_INTEGERS, DRIFT, NAN_IN_PICTURE, Metric
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Severity
 

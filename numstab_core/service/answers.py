@@ -11,7 +11,7 @@ from numstab_core.analyses.quantize.quantize_options import QuantizeSettings
 from numstab_core.analyses.quantize.scores import LayerScores
 from numstab_core.analyses.stability.stability_report import StabilityReport
 from numstab_core.files.sources.file_versions import FileVersions
-from numstab_core.results.outcome import OutputFigures
+from numstab_core.results.outputs.outcome import OutputFigures
 from numstab_core.results.run import Run
 from numstab_core.rules.running.scan_with_output import FormatResult
 from numstab_core.service.requests import Request, SourceSpec, Upload, uploads_in

@@ -8,7 +8,7 @@ import pandas as pd
 from numstab_core.analyses.quantize.budget import Budget
 from numstab_core.analyses.quantize.quantize_options import QuantizeSettings
 from numstab_core.analyses.quantize.scores import LayerScores
-from numstab_core.engine.schemes import USUAL_SCHEMES
+from numstab_core.engine.quantising.schemes import USUAL_SCHEMES
 from numstab_core.examples.catalogue import EXAMPLES, EXHIBITS
 from numstab_core.results.details import TraceDetails
 from numstab_core.results.run import Run, only_formats

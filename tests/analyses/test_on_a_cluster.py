@@ -99,7 +99,9 @@ def test_the_workers_round_the_layers_to_the_same_bytes(llama, prompts, schedule
         return [path.read_bytes() for path in (tmp_path / name / "model.safetensors", tmp_path / f"{name}.onnx")]
 
     here = write("here", None)
-    monkeypatch.setattr("numstab_core.analyses.quantize.layer_scoring._grid", None)  # so this process can round nothing
+    monkeypatch.setattr(
+        "numstab_core.analyses.quantize.modules.layer_scoring._grid", None
+    )  # so this process can round nothing
     assert write("there", scheduler) == here
 
 

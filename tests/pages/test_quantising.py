@@ -7,7 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from numstab_core.engine.schemes import USUAL_SCHEMES
+from numstab_core.engine.quantising.schemes import USUAL_SCHEMES
 from numstab_core.models.inputs.built_in_texts import PROSE
 from tests.analyses.quantize.library import kl
 from tests.models import tiny

@@ -3,7 +3,7 @@
 import pytest
 
 from numstab_core.base.progress import silent
-from numstab_core.engine.schemes import USUAL_SCHEMES
+from numstab_core.engine.quantising.schemes import USUAL_SCHEMES
 from numstab_core.results.details import TraceDetails
 from numstab_core.service import requests, viewing
 from numstab_core.service.working import handlers

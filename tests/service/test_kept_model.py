@@ -21,8 +21,9 @@ from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Recipe
 from numstab_core.service import requests
 from numstab_core.service.access import Access
-from numstab_core.service.working import handlers, model_runs, opening_models
-from numstab_core.service.working.kept_model import KeptModel
+from numstab_core.service.working import handlers
+from numstab_core.service.working.models import model_runs, opening_models
+from numstab_core.service.working.models.kept_model import KeptModel
 from tests.files.sources import mock_hub
 from tests.gguf_files import tiny_models
 from tests.models import tiny

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from numstab_core.base.phrases import size_text
 from numstab_core.results.checks import Check
-from numstab_core.results.outcome import OutputFigures
+from numstab_core.results.outputs.outcome import OutputFigures
 from numstab_core.results.showing import lines
 
 

@@ -13,7 +13,7 @@ from numstab_core.analyses.convert.tensor_by_tensor import convert_tensors
 from numstab_core.analyses.plan.saved_plan import Fix, Plan
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, silent
-from numstab_core.engine.schemes import ALSO_FORMATS, PRESETS, Scheme, parse_scheme
+from numstab_core.engine.quantising.schemes import ALSO_FORMATS, PRESETS, Scheme, parse_scheme
 from numstab_core.exporters.compressed_tensors.writable_formats import is_writable
 from numstab_core.exporters.libraries import check_libraries
 from numstab_core.exporters.onnx.writable_formats import check_scheme

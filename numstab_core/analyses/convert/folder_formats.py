@@ -7,12 +7,12 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from numstab_core.analyses.quantize.writable_groups import EXPERT_FORMATS_NOTE, ONE_FORMAT_NOTE
-from numstab_core.backends.torch.calibration import fused_ranges
+from numstab_core.analyses.quantize.containers.writable_groups import EXPERT_FORMATS_NOTE, ONE_FORMAT_NOTE
+from numstab_core.backends.torch.layers.calibration import fused_ranges
 from numstab_core.base.phrases import listed
 from numstab_core.engine.precision import LayerFormats
-from numstab_core.engine.quantised_layers import Calibration, Layer, LayerKind, formats_of
-from numstab_core.engine.schemes import Scheme
+from numstab_core.engine.quantising.quantised_layers import Calibration, Layer, LayerKind, formats_of
+from numstab_core.engine.quantising.schemes import Scheme
 from numstab_core.exporters.compressed_tensors.checkpoint_layout import (
     ALL_LAYERS_GROUP,
     EXPERTS,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from numstab_core.analyses.convert.cast_survey import survey_casts
 from numstab_core.analyses.convert.conversion import Conversion
-from numstab_core.analyses.quantize.agreement import check_agrees, doubts_about_generating, further_doubts
+from numstab_core.analyses.quantize.containers.agreement import check_agrees, doubts_about_generating, further_doubts
 from numstab_core.analyses.quantize.quantisation import how_it_ran
 from numstab_core.backends.torch.devices import CPU
 from numstab_core.backends.torch.isolation import isolated
@@ -18,7 +18,7 @@ from numstab_core.base.progress import Progress, stage_progress
 from numstab_core.engine.evaluate import evaluate
 from numstab_core.engine.judge import judge
 from numstab_core.engine.precision import IN_FP32, Precision
-from numstab_core.engine.quantised_layers import Layer, with_tied_names
+from numstab_core.engine.quantising.quantised_layers import Layer, with_tied_names
 from numstab_core.exporters.gguf.gguf_exporter import OWN_KL, GgufExporter
 from numstab_core.exporters.gguf.gguf_layout import PLAIN_TYPES, GgufLayout
 from numstab_core.exporters.gguf.gguf_writer import tensor_formats
@@ -31,7 +31,7 @@ from numstab_core.models.sources.hugging_face.originals import originals_of
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.numerics.formats import FP32
 from numstab_core.numerics.scaled.targets import GGML_FORMATS, GgmlFormat, Target, bytes_in
-from numstab_core.results.output_error import error_text
+from numstab_core.results.outputs.output_error import error_text
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.rules.outputs import main_figures
 from numstab_core.tensors.converting.chunk_cast import TensorCast

@@ -19,8 +19,8 @@ from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.base.progress import Progress, stage_progress
 from numstab_core.engine.precision import IN_FP32
-from numstab_core.engine.quantised_layers import LayerKind, refitted_notes
-from numstab_core.engine.schemes import Scheme
+from numstab_core.engine.quantising.quantised_layers import LayerKind, refitted_notes
+from numstab_core.engine.quantising.schemes import Scheme
 from numstab_core.exporters.compressed_tensors.checkpoint_layout import CheckpointLayout, packed_bytes
 from numstab_core.exporters.compressed_tensors.folder_exporter import CompressedTensorsExporter
 from numstab_core.exporters.compressed_tensors.folder_loader import NotLoadableError

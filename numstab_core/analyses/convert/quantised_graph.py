@@ -11,8 +11,8 @@ from numstab_core.backends.onnx.quantised.layers import layers_of, unquantised_n
 from numstab_core.base.progress import Progress, stage_progress
 from numstab_core.engine.judge import judge
 from numstab_core.engine.precision import IN_FP32, Precision
-from numstab_core.engine.quantised_layers import quantised_names
-from numstab_core.engine.schemes import Scheme
+from numstab_core.engine.quantising.quantised_layers import quantised_names
+from numstab_core.engine.quantising.schemes import Scheme
 from numstab_core.exporters.exporter import evaluate_written
 from numstab_core.exporters.onnx.graph_writer import file_bytes
 from numstab_core.exporters.onnx.layer_forms import formats_in_onnx, stored_format, unquantised_notes, weight_format

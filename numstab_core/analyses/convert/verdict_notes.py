@@ -1,7 +1,7 @@
 """What `convert` says of a model that it has written by a fix, and then run."""
 
 from numstab_core.base.phrases import counted
-from numstab_core.engine.judgement import Judgement
+from numstab_core.engine.judging.judgement import Judgement
 from numstab_core.results.details import OutputScore
 from numstab_core.results.showing.figures import score_text
 from numstab_core.rules.outputs import shortfalls

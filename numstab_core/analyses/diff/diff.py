@@ -25,7 +25,7 @@ from numstab_core.base.progress import Progress, silent, stage_progress
 from numstab_core.base.settings import with_changes
 from numstab_core.engine.evaluate import Evaluation, evaluate
 from numstab_core.engine.judge import judge
-from numstab_core.engine.judgement import Judgement
+from numstab_core.engine.judging.judgement import Judgement
 from numstab_core.models.inputs.prompt import DataPath, InputOptions
 from numstab_core.models.sources.candidate_models import open_candidate
 from numstab_core.models.sources.cluster_workers import Sides, workers_for

@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from numstab_core.analyses.diff.model_pair import ModelPair
-from numstab_core.analyses.trace.diffusion_details import diffusion_details
-from numstab_core.engine.checking import inputs_text
-from numstab_core.engine.judgement import Judgement
+from numstab_core.analyses.trace.details.diffusion_details import diffusion_details
+from numstab_core.engine.judging.checking import inputs_text
+from numstab_core.engine.judging.judgement import Judgement
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.numerics.formats import MODEL_FORMATS
 from numstab_core.results.checks import held_against
 from numstab_core.results.details import CompareDetails, OutputScore, SamplerGap, Unmatched
-from numstab_core.results.outcome import CHANGED_INTEGERS
+from numstab_core.results.outputs.outcome import CHANGED_INTEGERS
+from numstab_core.results.outputs.slices import SliceMeasure
 from numstab_core.results.run import Run
 from numstab_core.results.showing.figures import score_text
 from numstab_core.results.skipped import Skipped
-from numstab_core.results.slices import SliceMeasure
 from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import Finding, verdict_of, worst_verdict
 from numstab_core.results.vocabulary import RunKind, Status, Verdict

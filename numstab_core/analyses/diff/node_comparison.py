@@ -20,7 +20,7 @@ from numstab_core.backends.onnx.running.torch_names import op_type_of
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.phrases import counted
 from numstab_core.engine.evaluate import evaluate, measure
-from numstab_core.engine.judgement import Judgement
+from numstab_core.engine.judging.judgement import Judgement
 from numstab_core.engine.precision import IN_FP32, expand_recipe
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.models.tasks.task import Task

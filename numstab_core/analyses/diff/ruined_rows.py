@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from numstab_core.backends.torch.layer_discovery import layers_of
+from numstab_core.backends.torch.layers.layer_discovery import layers_of
 from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.base.phrases import counted
-from numstab_core.engine.quantised_layers import LayerKind
+from numstab_core.engine.quantising.quantised_layers import LayerKind
 from numstab_core.files.tensor import Tensor
 from numstab_core.models.sources.candidate_models import CandidateModel
 from numstab_core.models.sources.hugging_face.originals import originals_of

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from numstab_core.analyses.defaults import MAX_KL, MIN_SQNR_DB
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.settings import with_changes
-from numstab_core.results.outcome import Outcome, SampleCount
-from numstab_core.results.slices import OutputSlice
+from numstab_core.results.outputs.outcome import Outcome, SampleCount
+from numstab_core.results.outputs.slices import OutputSlice
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.rules.slices import share_of_limit, worst_slice
 from numstab_core.rules.task_measures import share_of_limits

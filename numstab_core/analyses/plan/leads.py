@@ -9,13 +9,13 @@ from numstab_core.analyses.plan.budget import ErrorBudget
 from numstab_core.analyses.plan.saved_plan import HEADROOM_BITS
 from numstab_core.backends.backend import BackendModel
 from numstab_core.engine.evaluate import Evaluation
-from numstab_core.engine.growth import growing_past, has_less_range
+from numstab_core.engine.judging.growth import growing_past, has_less_range
 from numstab_core.engine.precision import expand_recipe, other_16_bit_format
 from numstab_core.engine.scorer import Scoring
 from numstab_core.engine.tracing.worst_batches import worst_batches
 from numstab_core.numerics.formats import FORMATS
+from numstab_core.results.outputs.slices import OutputSlice
 from numstab_core.results.sites import Site
-from numstab_core.results.slices import OutputSlice
 from numstab_core.results.vocabulary import Recipe
 
 _ROOM_AT_THE_LARGEST_SIZE = 2  # times a forecast peak. It is a guess at the worst case already, so one bit will do.

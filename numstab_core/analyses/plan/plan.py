@@ -19,8 +19,8 @@ from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, silent, stage_progress
-from numstab_core.engine.checking import inputs_text
 from numstab_core.engine.judge import doubt_about_reference
+from numstab_core.engine.judging.checking import inputs_text
 from numstab_core.engine.precision import Precision, expand_recipe
 from numstab_core.engine.tracing.worst_batches import worst_batches
 from numstab_core.models.inputs.hold_out import Split, hold_out
@@ -32,7 +32,7 @@ from numstab_core.models.sources.open_model import open_model
 from numstab_core.models.tasks.outputs.scoring import CustomMetric
 from numstab_core.models.tasks.registry import OutputOptions
 from numstab_core.results.checks import CheckName, CheckStatus, held_against
-from numstab_core.results.outcome import Outcome
+from numstab_core.results.outputs.outcome import Outcome
 from numstab_core.results.sites import Site
 from numstab_core.results.skipped import Skipped
 from numstab_core.results.vocabulary import Recipe

@@ -19,7 +19,7 @@ from numstab_core.base.saving import write_file
 from numstab_core.engine.code_checksum import CHECKSUM_COMMENT
 from numstab_core.engine.precision import FixSubject, Precision
 from numstab_core.results.checks import Check, CheckStatus, checks_in
-from numstab_core.results.outcome import OutputFigures
+from numstab_core.results.outputs.outcome import OutputFigures
 from numstab_core.results.showing import lines
 from numstab_core.results.showing.export import strict_json
 from numstab_core.results.vocabulary import Status, Word

@@ -13,7 +13,7 @@ from numstab_core.base.progress import Progress, stage_progress
 from numstab_core.engine.batch_metrics import pool_batches
 from numstab_core.engine.evaluate import Evaluation, Workers, evaluate
 from numstab_core.engine.judge import BaselineCache, judge
-from numstab_core.engine.judgement import Judgement
+from numstab_core.engine.judging.judgement import Judgement
 from numstab_core.engine.precision import Precision
 from numstab_core.engine.tracing.op_trace import Baseline
 from numstab_core.exporters.python_file import PythonExporter
@@ -21,7 +21,7 @@ from numstab_core.models.inputs.hold_out import Split
 from numstab_core.models.tasks.task import Task
 from numstab_core.numerics.measures import headroom_bits
 from numstab_core.results.checks import Check
-from numstab_core.results.outcome import Outcome
+from numstab_core.results.outputs.outcome import Outcome
 from numstab_core.results.vocabulary import Status, Verdict
 from numstab_core.rules.outputs import OUTPUT, main_figures
 from numstab_core.rules.rule import Location

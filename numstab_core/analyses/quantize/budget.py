@@ -9,7 +9,7 @@ from numstab_core.analyses.quantize.quantize_options import FileKind, QuantizeSe
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import size_text
 from numstab_core.exporters.gguf.named_mixes import mix_name
-from numstab_core.results.outcome import Outcome
+from numstab_core.results.outputs.outcome import Outcome
 
 _PREFIXES = "kmgt"  # of a unit of size
 

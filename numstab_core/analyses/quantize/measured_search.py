@@ -8,7 +8,7 @@ from numstab_core.analyses.quantize.quantizer import Quantizer
 from numstab_core.analyses.quantize.scores import LayerScores
 from numstab_core.base.progress import Progress, stage_progress
 from numstab_core.engine.precision import Precision
-from numstab_core.results.outcome import Outcome
+from numstab_core.results.outputs.outcome import Outcome
 from numstab_core.tensors.converting.mix_search import Mix
 
 _MOST_TRIES = 4  # mixes that are measured for one aim

@@ -7,8 +7,8 @@ from pathlib import Path
 from numstab_core.base.phrases import size_text
 from numstab_core.exporters.onnx.writable_formats import time_sentence
 from numstab_core.results.checks import Check, CheckStatus
-from numstab_core.results.outcome import OutputFigures
-from numstab_core.results.output_error import error_text
+from numstab_core.results.outputs.outcome import OutputFigures
+from numstab_core.results.outputs.output_error import error_text
 from numstab_core.results.showing import lines
 from numstab_core.results.showing.export import strict_json
 

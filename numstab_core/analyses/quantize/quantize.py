@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from numstab_core.analyses.quantize.agreement import further_doubts
 from numstab_core.analyses.quantize.budget import Budget, parse_budget
+from numstab_core.analyses.quantize.containers.agreement import further_doubts
 from numstab_core.analyses.quantize.measured_search import MeasuredMix, MeasuredSearch
-from numstab_core.analyses.quantize.module_quantizer import ModuleQuantizer
+from numstab_core.analyses.quantize.modules.module_quantizer import ModuleQuantizer
 from numstab_core.analyses.quantize.quantisation import Quantisation
 from numstab_core.analyses.quantize.quantize_options import FileKind, QuantizeSettings, parse_quantize_settings
 from numstab_core.analyses.quantize.quantizer import Quantizer
@@ -29,7 +29,7 @@ from numstab_core.base.saving import writing
 from numstab_core.base.settings import with_changes
 from numstab_core.engine.evaluate import Evaluation
 from numstab_core.engine.judge import judge
-from numstab_core.engine.judgement import Judgement
+from numstab_core.engine.judging.judgement import Judgement
 from numstab_core.exporters.exporter import evaluate_written
 from numstab_core.exporters.gguf import planning
 from numstab_core.exporters.libraries import check_libraries
@@ -45,7 +45,7 @@ from numstab_core.models.sources.open_model import open_model
 from numstab_core.models.sources.text_only import GGUF_HAS_NO_VISION, text_only
 from numstab_core.models.tasks.registry import OutputOptions
 from numstab_core.numerics.formats import FP32
-from numstab_core.results.outcome import Outcome
+from numstab_core.results.outputs.outcome import Outcome
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.rules.outputs import main_figures, shortfalls, too_little_data
 

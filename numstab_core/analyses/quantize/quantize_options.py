@@ -6,7 +6,7 @@ from pathlib import Path
 
 from numstab_core.analyses.defaults import ROUNDINGS, USUAL_FORMATS, USUAL_GGUF_FORMATS, USUAL_ONNX_FORMATS
 from numstab_core.base.errors import NumstabError
-from numstab_core.engine.schemes import Scheme, activations_name, parse_scheme
+from numstab_core.engine.quantising.schemes import Scheme, activations_name, parse_scheme
 from numstab_core.exporters.compressed_tensors.writable_formats import is_writable, needs_bf16
 from numstab_core.exporters.onnx.writable_formats import check_scheme
 from numstab_core.files.sources.onnx_files import is_graph

@@ -12,7 +12,7 @@ from numstab_core.analyses.quantize.calibration_data import calibration_data
 from numstab_core.analyses.quantize.containers.container import Container
 from numstab_core.analyses.quantize.quantize_options import QuantizeSettings
 from numstab_core.analyses.quantize.scores import LayerGroup, LayerScores, harm_of
-from numstab_core.backends.torch.side_by_side import side_by_side
+from numstab_core.backends.torch.layers.side_by_side import side_by_side
 from numstab_core.base.allocator import give_back_memory
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted
@@ -20,10 +20,10 @@ from numstab_core.base.progress import Progress, stage_progress
 from numstab_core.engine.evaluate import measure
 from numstab_core.engine.executable import Executable
 from numstab_core.engine.precision import IN_FP32, LayerFormats, Precision
-from numstab_core.engine.quantised_layers import Calibration, Layer, with_tied_names
+from numstab_core.engine.quantising.quantised_layers import Calibration, Layer, with_tied_names
 from numstab_core.models.sources.cluster_workers import ClusterWorkers, Sides
 from numstab_core.models.sources.loaded_model import LoadedModel
-from numstab_core.results.outcome import Outcome
+from numstab_core.results.outputs.outcome import Outcome
 from numstab_core.tensors.converting.format_patterns import KEEP
 
 Result = TypeVar("Result")

@@ -11,8 +11,8 @@ from numstab_core.analyses.quantize.budget import Budget
 from numstab_core.analyses.quantize.quantize_options import QuantizeSettings
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import size_text
-from numstab_core.results.outcome import Outcome, OutputFigures
-from numstab_core.results.output_error import error_of
+from numstab_core.results.outputs.outcome import Outcome, OutputFigures
+from numstab_core.results.outputs.output_error import error_of
 from numstab_core.tensors.converting.format_patterns import KEEP
 from numstab_core.tensors.converting.mix_search import Mix, MixSearch
 from numstab_core.tensors.converting.tradeoffs import FormatCosts, FormatIndices, frontier_of, with_rest

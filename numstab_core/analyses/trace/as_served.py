@@ -12,9 +12,9 @@ from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.progress import Progress
 from numstab_core.engine.evaluate import Evaluation, Workers, evaluate
 from numstab_core.engine.judge import judge
-from numstab_core.engine.judgement import Judgement
+from numstab_core.engine.judging.judgement import Judgement
 from numstab_core.engine.precision import Precision, other_16_bit_format
-from numstab_core.engine.schemes import PRESETS
+from numstab_core.engine.quantising.schemes import PRESETS
 from numstab_core.models.sources.cluster_workers import workers_in_fewer_bits
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.numerics.formats import MODEL_FORMATS

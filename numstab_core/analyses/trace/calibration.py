@@ -9,7 +9,7 @@ from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted
 from numstab_core.engine.precision import IN_FP32, IN_TF32, Precision, expand_recipe
-from numstab_core.engine.quantised_layers import (
+from numstab_core.engine.quantising.quantised_layers import (
     Calibration,
     Layer,
     parts_text,
@@ -17,7 +17,7 @@ from numstab_core.engine.quantised_layers import (
     quantised_names,
     refitted_notes,
 )
-from numstab_core.engine.schemes import PRESETS, Scheme, activations_name, is_calibrated, parse_scheme
+from numstab_core.engine.quantising.schemes import PRESETS, Scheme, activations_name, is_calibrated, parse_scheme
 from numstab_core.models.inputs.hold_out import hold_out
 from numstab_core.numerics.formats import MODEL_FORMATS, TF32
 from numstab_core.numerics.scaled.grid import Range

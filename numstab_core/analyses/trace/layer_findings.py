@@ -10,12 +10,12 @@ from numstab_core.analyses.trace.calibration import CalibratedScheme
 from numstab_core.base.phrases import counted
 from numstab_core.engine.ops.op_records import LayerRecord, OpRecord, row_names
 from numstab_core.engine.precision import Operand, Precision
-from numstab_core.engine.schemes import activations_name, parse_activations
+from numstab_core.engine.quantising.schemes import activations_name, parse_activations
 from numstab_core.engine.tracing.blame import Blame
 from numstab_core.engine.tracing.op_trace import TracedRun
 from numstab_core.numerics.formats import Format
 from numstab_core.numerics.scaled.targets import Target, parse_target
-from numstab_core.results.outcome import Outcome
+from numstab_core.results.outputs.outcome import Outcome
 from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Severity
 from numstab_core.rules.rule import Location

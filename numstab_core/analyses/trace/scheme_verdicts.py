@@ -10,7 +10,7 @@ from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.base.progress import Progress, stage_progress
 from numstab_core.engine.evaluate import Evaluation, evaluate
 from numstab_core.engine.judge import judge
-from numstab_core.engine.schemes import parse_scheme
+from numstab_core.engine.quantising.schemes import parse_scheme
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.results.run import Run
 from numstab_core.results.verdicts import Thresholds

@@ -6,23 +6,23 @@ from dataclasses import replace
 
 from msgspec.structs import replace as with_fields
 
-from numstab_core.analyses.trace.backward_pass import BackwardPass, trace_backward
 from numstab_core.analyses.trace.calibration import CalibratedScheme
-from numstab_core.analyses.trace.data_details import data_details, generated_text
-from numstab_core.analyses.trace.diffusion_details import diffusion_details
+from numstab_core.analyses.trace.details.data_details import data_details, generated_text
+from numstab_core.analyses.trace.details.diffusion_details import diffusion_details
+from numstab_core.analyses.trace.details.neighbourhood import neighbourhood_of_blame
+from numstab_core.analyses.trace.details.op_table import trace_table
+from numstab_core.analyses.trace.gradients.backward_pass import BackwardPass, trace_backward
 from numstab_core.analyses.trace.layer_findings import LayerExplainer
-from numstab_core.analyses.trace.neighbourhood import neighbourhood_of_blame
-from numstab_core.analyses.trace.op_table import trace_table
 from numstab_core.analyses.trace.tried_advice import with_tried_advice
 from numstab_core.backends.backend import BackendModel
 from numstab_core.backends.torch.precision.hugging_face import is_pretrained
 from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.base.phrases import counted
 from numstab_core.base.progress import Progress
-from numstab_core.engine.checking import inputs_text
-from numstab_core.engine.judgement import Judgement
+from numstab_core.engine.judging.checking import inputs_text
+from numstab_core.engine.judging.judgement import Judgement
 from numstab_core.engine.precision import IN_FP32, Precision
-from numstab_core.engine.schemes import activations_name
+from numstab_core.engine.quantising.schemes import activations_name
 from numstab_core.engine.tracing.blame import Blame
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.numerics.formats import FORMATS, FP32, MODEL_FORMATS

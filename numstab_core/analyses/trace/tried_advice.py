@@ -10,7 +10,7 @@ from numstab_core.engine.precision import expand_recipe, other_16_bit_format
 from numstab_core.engine.tracing.op_trace import Baseline, TracedRun
 from numstab_core.numerics.formats import MODEL_FORMATS, Format
 from numstab_core.numerics.measures import headroom_bits
-from numstab_core.results.outcome import Outcome
+from numstab_core.results.outputs.outcome import Outcome
 from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Status, Verdict
 from numstab_core.rules.outputs import OUTPUT, OutputCase, verdict_by_error_size

@@ -13,7 +13,7 @@ from numstab_core.backends.onnx.element_types import ANY_INPUT
 from numstab_core.backends.onnx.graph import Graph, Node
 from numstab_core.backends.onnx.quantised.layers import layers_of
 from numstab_core.backends.onnx.quantised.rounding import RoundedLayer
-from numstab_core.engine.growth import has_less_range
+from numstab_core.engine.judging.growth import has_less_range
 from numstab_core.engine.precision import Precision
 from numstab_core.numerics.formats import FP32, TF32, Format
 from numstab_core.numerics.rounding import round_to, with_rounding_noise

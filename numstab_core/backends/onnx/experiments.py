@@ -11,7 +11,7 @@ from numstab_core.backends.torch.workload import Batch
 from numstab_core.engine.batch_metrics import BatchMetrics, pool_batches
 from numstab_core.engine.executable import Execution
 from numstab_core.engine.scorer import Scoring, score_execution
-from numstab_core.results.outcome import Outcome
+from numstab_core.results.outputs.outcome import Outcome
 
 if TYPE_CHECKING:
     from numstab_core.backends.onnx.onnx_model import OnnxModel

@@ -33,8 +33,8 @@ from numstab_core.base.progress import Progress
 from numstab_core.engine.executable import Cost, Execution, Probe
 from numstab_core.engine.ops import op_names
 from numstab_core.engine.precision import IN_FP32, Precision, expand_recipe
-from numstab_core.engine.quantised_layers import Calibration, Layer
-from numstab_core.engine.schemes import Scheme
+from numstab_core.engine.quantising.quantised_layers import Calibration, Layer
+from numstab_core.engine.quantising.schemes import Scheme
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.formats import FP32, MODEL_FORMATS, TF32
 from numstab_core.results.sites import Site

@@ -17,7 +17,7 @@ from numstab_core.base.progress import Progress
 from numstab_core.engine.executable import Execution, Outputs
 from numstab_core.engine.ops.op_records import OpRecord
 from numstab_core.engine.precision import Precision
-from numstab_core.results.origins import NonFiniteOrigin
+from numstab_core.results.outputs.origins import NonFiniteOrigin
 from numstab_core.results.sites import Site
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from numstab_core.backends.torch.devices import CPU, free_bytes, parse_device
-from numstab_core.backends.torch.interception.reference import KEPT_BYTES
+from numstab_core.backends.torch.interception.recorded.reference import KEPT_BYTES
 from numstab_core.backends.torch.structure import repeated_blocks, stored_bytes
 from numstab_core.backends.torch.tree import tensors_in
 from numstab_core.backends.torch.weights.kept_weights import KeptWeights

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from numstab_core.backends.torch.devices import dtype_of
 from numstab_core.backends.torch.failures import at_full_precision, execute, raised_in
 from numstab_core.backends.torch.interception.backward import gradient_records, gradients_of
-from numstab_core.backends.torch.interception.block_calls import NotRepeatableError, around_blocks
 from numstab_core.backends.torch.interception.experiments import RoundOnly
 from numstab_core.backends.torch.interception.intercept import Interceptor
 from numstab_core.backends.torch.interception.nan_tracing import NanTracer
 from numstab_core.backends.torch.interception.op_tracer import OpTracer
-from numstab_core.backends.torch.interception.reference import KEPT_BYTES, Keeping, RecordedReference
+from numstab_core.backends.torch.interception.recorded.block_calls import NotRepeatableError, around_blocks
+from numstab_core.backends.torch.interception.recorded.reference import KEPT_BYTES, Keeping, RecordedReference
 from numstab_core.backends.torch.precision.emulation import UnderPrecision
 from numstab_core.backends.torch.tree import is_real
 from numstab_core.backends.torch.weights.lazy_tensors import extremes, in_memory
@@ -28,7 +28,7 @@ from numstab_core.engine.precision import Precision
 from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.masks import infinities_are_mask
 from numstab_core.numerics.summarise import summarise
-from numstab_core.results.origins import Cause, NonFiniteOrigin
+from numstab_core.results.outputs.origins import Cause, NonFiniteOrigin
 from numstab_core.results.vocabulary import Role
 
 if TYPE_CHECKING:

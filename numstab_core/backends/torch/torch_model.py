@@ -10,15 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from numstab_core.backends.backend import AdaptInputs, BackendModel
-from numstab_core.backends.torch.calibration import calibration_of
 from numstab_core.backends.torch.devices import dtype_of
 from numstab_core.backends.torch.failures import at_full_precision, execute, raised_in
-from numstab_core.backends.torch.interception.calibrating import Calibrator
 from numstab_core.backends.torch.interception.intercept import Interceptor
-from numstab_core.backends.torch.interception.keeping import ValueKeeper
-from numstab_core.backends.torch.interception.reference import Keeping
+from numstab_core.backends.torch.interception.layers.calibrating import Calibrator
+from numstab_core.backends.torch.interception.recorded.keeping import ValueKeeper
+from numstab_core.backends.torch.interception.recorded.reference import Keeping
 from numstab_core.backends.torch.interception.watching import PeakWatcher
 from numstab_core.backends.torch.interception.weight_usage import WeightUsage
+from numstab_core.backends.torch.layers.calibration import calibration_of
 from numstab_core.backends.torch.memory import (
     ResourceForecast,
     RunOptions,
@@ -58,8 +58,8 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress
 from numstab_core.engine.executable import Cost, Execution, Generate, Generated, Probe, Raised
 from numstab_core.engine.precision import Precision
-from numstab_core.engine.quantised_layers import Calibration, Layer
-from numstab_core.engine.schemes import Scheme
+from numstab_core.engine.quantising.quantised_layers import Calibration, Layer
+from numstab_core.engine.quantising.schemes import Scheme
 from numstab_core.engine.tracing.worst_batches import MOST_POSITIONS
 from numstab_core.numerics.formats import FP32, FP64, MODEL_FORMATS, TF32, Format
 from numstab_core.results.vocabulary import Recipe

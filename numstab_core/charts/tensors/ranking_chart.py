@@ -8,7 +8,7 @@ import plotly.graph_objects as go
 
 from numstab_core.base.phrases import size_text
 from numstab_core.charts.parts.style import NEUTRAL, VERDICT_COLOURS, finish, plain
-from numstab_core.results.output_error import error_of, error_text
+from numstab_core.results.outputs.output_error import error_of, error_text
 from numstab_core.results.ranking import RankedCandidate, Ranking
 from numstab_core.results.verdicts import Thresholds
 

@@ -1,7 +1,7 @@
 """What ops are, by name. The names are torch's, and any other back end translates its own."""
 
 from numstab_core.engine import name_guesses
-from numstab_core.results import origins
+from numstab_core.results.outputs import origins
 from numstab_core.results.vocabulary import OpType
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numstab_core.engine.slices.of_values import TensorPlace
-from numstab_core.results.slices import OutputSlice, Region, SliceMeasure, index_text
+from numstab_core.results.outputs.slices import OutputSlice, Region, SliceMeasure, index_text
 from numstab_core.rules.slices import SLACK_OF_LATENTS
 
 Images = NDArray[Any]  # its axes are pictures, channels, rows and columns

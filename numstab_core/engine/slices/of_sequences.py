@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numstab_core.engine.slices.of_values import TensorPlace
-from numstab_core.results.slices import OutputSlice, SliceMeasure, index_text
+from numstab_core.results.outputs.slices import OutputSlice, SliceMeasure, index_text
 from numstab_core.rules import slices as limits
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from numstab_core.engine.slices.moments import Floats, Moments, Spreads, joined, merged, moments_over, relative
 from numstab_core.numerics.intervals import wilson_interval
-from numstab_core.results.slices import OutputSlice, Region, SliceMeasure, index_text
+from numstab_core.results.outputs.slices import OutputSlice, Region, SliceMeasure, index_text
 from numstab_core.rules import slices as limits
 
 _LONGEST_POOLED_AXIS = 4096  # a longer one, such as a waveform's, is judged in each batch alone, to save memory

@@ -9,7 +9,7 @@ from numstab_core.engine.ops.op_records import OpRecord, by_site
 from numstab_core.engine.tracing.bisection import failing_alone, tipping_op
 from numstab_core.engine.tracing.group_search import OpGroup, Parts, halves, split_groups
 from numstab_core.engine.tracing.op_trace import TracedRun
-from numstab_core.results.outcome import Outcome
+from numstab_core.results.outputs.outcome import Outcome
 from numstab_core.results.vocabulary import Status
 
 _Executions = list[OpRecord]  # all those of one op in the model's code

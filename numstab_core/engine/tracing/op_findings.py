@@ -11,7 +11,7 @@ from numstab_core.engine.ops.op_records import OpRecord, by_site
 from numstab_core.engine.tracing.blame import Blame
 from numstab_core.engine.tracing.cause_findings import CauseExplainer
 from numstab_core.numerics.casting import cast
-from numstab_core.results.origins import Cause
+from numstab_core.results.outputs.origins import Cause
 from numstab_core.results.sites import Site
 from numstab_core.results.verdicts import Finding, worst_first
 from numstab_core.results.vocabulary import Severity, Status

@@ -9,14 +9,14 @@ from numstab_core.base.progress import Progress
 from numstab_core.engine.batch_metrics import BatchMetrics, check_scorable, pool_batches
 from numstab_core.engine.evaluate import measure
 from numstab_core.engine.executable import Execution, Outputs, Raised, Recording, Traceable
-from numstab_core.engine.growth import Growth
+from numstab_core.engine.judging.growth import Growth
+from numstab_core.engine.judging.reach import WeightUse
 from numstab_core.engine.ops import op_names
 from numstab_core.engine.ops.op_records import OpRecord, by_site
 from numstab_core.engine.precision import IN_FP32, Precision
-from numstab_core.engine.reach import WeightUse
 from numstab_core.engine.scorer import Scorer, Scoring, score_execution
-from numstab_core.results.origins import NonFiniteOrigin
-from numstab_core.results.outcome import Outcome
+from numstab_core.results.outputs.origins import NonFiniteOrigin
+from numstab_core.results.outputs.outcome import Outcome
 from numstab_core.results.sites import Site
 from numstab_core.results.skipped import Skipped
 

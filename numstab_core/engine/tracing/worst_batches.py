@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from numstab_core.engine.evaluate import Evaluation
-from numstab_core.results.slices import OutputSlice
+from numstab_core.results.outputs.slices import OutputSlice
 
 MOST_TRACED = 3  # batches that are picked for their harm
 MOST_POSITIONS = 1024  # tokens or patches in those together, unless one alone has more

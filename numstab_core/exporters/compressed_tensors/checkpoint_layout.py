@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from numstab_core.backends.torch.devices import dtype_of
-from numstab_core.backends.torch.layer_discovery import layers_of
+from numstab_core.backends.torch.layers.layer_discovery import layers_of
 from numstab_core.backends.torch.precision.hugging_face import transformers_silenced
 from numstab_core.backends.torch.weights.lazy_tensors import LazyTensor, in_memory
 from numstab_core.engine.precision import WeightLayout
-from numstab_core.engine.quantised_layers import Layer, LayerKind, fused_groups
-from numstab_core.engine.schemes import Scheme
+from numstab_core.engine.quantising.quantised_layers import Layer, LayerKind, fused_groups
+from numstab_core.engine.quantising.schemes import Scheme
 from numstab_core.exporters.compressed_tensors.writable_formats import needs_bf16
 from numstab_core.models.sources.hugging_face.originals import outside_language_model
 from numstab_core.models.sources.hugging_face.stored_weights import as_stored

@@ -11,7 +11,7 @@ from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.base.allocator import give_back_memory
 from numstab_core.base.progress import Progress
 from numstab_core.engine.precision import Precision
-from numstab_core.engine.quantised_layers import Layer
+from numstab_core.engine.quantising.quantised_layers import Layer
 from numstab_core.exporters.compressed_tensors.checkpoint_layout import CheckpointLayout
 from numstab_core.exporters.compressed_tensors.folder_loader import LoadedFolder, load_folder
 from numstab_core.exporters.compressed_tensors.folder_writer import write_model

@@ -20,7 +20,7 @@ from numstab_core.backends.torch.devices import dtype_of
 from numstab_core.backends.torch.precision.operand_rounding import rounded_with_grid
 from numstab_core.base.progress import Progress
 from numstab_core.engine.precision import LayerFormats, Operand
-from numstab_core.engine.quantised_layers import Layer, LayerKind
+from numstab_core.engine.quantising.quantised_layers import Layer, LayerKind
 from numstab_core.exporters.compressed_tensors.checkpoint_layout import CheckpointLayout
 from numstab_core.exporters.compressed_tensors.module_patterns import ANY_EXPERT, module_patterns
 from numstab_core.files.sources.companions import CONFIG

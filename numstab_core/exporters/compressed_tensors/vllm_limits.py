@@ -5,8 +5,8 @@ The limits are those of vLLM 0.36, and `make test-vllm` checks them against it.
 
 from collections.abc import Iterable, Iterator
 
-from numstab_core.engine.quantised_layers import Layer, LayerKind
-from numstab_core.engine.schemes import Scheme, activations_name
+from numstab_core.engine.quantising.quantised_layers import Layer, LayerKind
+from numstab_core.engine.quantising.schemes import Scheme, activations_name
 from numstab_core.numerics.scaled.scale_rules import is_integer
 from numstab_core.numerics.scaled.targets import ScaledFormat
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from numstab_core.backends.torch.layer_discovery import layers_of
+from numstab_core.backends.torch.layers.layer_discovery import layers_of
 from numstab_core.engine.precision import LayerFormats, Operand, WeightLayout
-from numstab_core.engine.quantised_layers import Layer, LayerKind
+from numstab_core.engine.quantising.quantised_layers import Layer, LayerKind
 from numstab_core.exporters.gguf.named_mixes import ModelShape, format_in_mix, head_format, main_format
 from numstab_core.files.llama_cpp.architectures import TRANSPOSED, Change, changes_to, sizes_in
 from numstab_core.files.llama_cpp.tensor_names import EMBEDDING, HEAD, Place

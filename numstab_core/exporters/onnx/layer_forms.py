@@ -6,8 +6,8 @@ from numstab_core.backends.onnx.graph import Graph
 from numstab_core.backends.onnx.quantised.layers import GraphLayer, outside_layers
 from numstab_core.backends.onnx.quantised.rounding import STATIC_UINT8, RoundedLayer
 from numstab_core.engine.precision import LayerFormats, Operand
-from numstab_core.engine.quantised_layers import Calibration
-from numstab_core.engine.schemes import Scheme
+from numstab_core.engine.quantising.quantised_layers import Calibration
+from numstab_core.engine.quantising.schemes import Scheme
 from numstab_core.exporters.onnx.writable_formats import uses_integer_kernels
 from numstab_core.numerics.scaled.targets import ScaledFormat, parse_scaled
 

@@ -1,7 +1,7 @@
 """The formats that an ONNX graph can be written in. Nothing here loads torch or onnx."""
 
 from numstab_core.base.errors import NumstabError
-from numstab_core.engine.schemes import PRESETS, Scheme, activations_name
+from numstab_core.engine.quantising.schemes import PRESETS, Scheme, activations_name
 from numstab_core.numerics.formats import FP32
 from numstab_core.numerics.scaled.scale_rules import is_integer
 from numstab_core.numerics.scaled.targets import GgmlFormat, ScaledFormat

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from numstab_core.base.errors import MissingFileError, NumstabError
 from numstab_core.base.phrases import counted, listed
-from numstab_core.models.inputs.picture_files import PICTURE_SUFFIXES
 from numstab_core.models.inputs.prompt import DataPath, Example, check_example_count
 from numstab_core.models.inputs.prompts.files import read_prompts
+from numstab_core.models.inputs.vision.picture_files import PICTURE_SUFFIXES
 
 _MOST_COLUMNS_NAMED = 8
 

@@ -9,11 +9,11 @@ from numstab_core.models.inputs.array_inputs import array_inputs
 from numstab_core.models.inputs.data_files import DataExamples, Medium, read_data
 from numstab_core.models.inputs.multimodal.chat_inputs import chat_inputs
 from numstab_core.models.inputs.multimodal.matching_inputs import matching_inputs
-from numstab_core.models.inputs.pictures import lone_tensor_file, picture_inputs
 from numstab_core.models.inputs.processors import Processors, picture_token_id
 from numstab_core.models.inputs.prompt import InputOptions, PreparedInputs
 from numstab_core.models.inputs.sounds import SOUND_INPUTS, sound_inputs
 from numstab_core.models.inputs.text_inputs import TextStyle, text_inputs
+from numstab_core.models.inputs.vision.pictures import lone_tensor_file, picture_inputs
 
 _MEDIA = {"input_ids": Medium.TEXT, "pixel_values": Medium.PICTURES} | dict.fromkeys(SOUND_INPUTS, Medium.SOUND)
 

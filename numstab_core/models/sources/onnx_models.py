@@ -15,7 +15,7 @@ from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.base.phrases import listed
 from numstab_core.base.progress import Progress
 from numstab_core.files.sources.onnx_files import companions_folder
-from numstab_core.models.inputs.graph_inputs import adapted_batch, graph_inputs
+from numstab_core.models.inputs.graphs.graph_inputs import adapted_batch, graph_inputs
 from numstab_core.models.inputs.processors import Processors, has_tokenizer
 from numstab_core.models.inputs.prompt import InputOptions, PreparedInputs
 from numstab_core.models.inputs.text_inputs import TextStyle

@@ -13,7 +13,7 @@ from numstab_core.models.tasks.outputs.picking import NamedTensors, output_field
 from numstab_core.models.tasks.outputs.scoring import LogitsSpec
 from numstab_core.models.tasks.task import Metrics, Task, class_ends_with, observations_by_side
 from numstab_core.numerics.arrays import as_array
-from numstab_core.results.outcome import Metric
+from numstab_core.results.outputs.outcome import Metric
 
 SHOWN_SCORE = 0.5  # transformers' default
 MATCHED_SCORE = 0.45  # a box that only slips across the threshold is neither lost nor new

@@ -16,7 +16,7 @@ from numstab_core.engine.executable import Generated
 from numstab_core.engine.scorer import InputAxis
 from numstab_core.engine.slices.of_pictures import psnr_db
 from numstab_core.models.tasks.task import Metrics, ValuesTask
-from numstab_core.results.outcome import (
+from numstab_core.results.outputs.outcome import (
     DRIFT,
     LOWEST_LATENT_SQNR,
     LOWEST_PSNR,

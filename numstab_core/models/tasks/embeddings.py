@@ -21,7 +21,7 @@ from numstab_core.models.tasks.outputs.picking import NamedTensors, output_field
 from numstab_core.models.tasks.outputs.scoring import LogitsSpec
 from numstab_core.models.tasks.task import Metrics, Task, class_ends_with, observations_by_side
 from numstab_core.numerics.arrays import as_array
-from numstab_core.results.outcome import Metric
+from numstab_core.results.outputs.outcome import Metric
 from numstab_core.results.skipped import Skipped
 
 _MOST_NEIGHBOURS = 10_000  # embeddings among which the nearest are found

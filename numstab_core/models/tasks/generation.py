@@ -21,7 +21,7 @@ from numstab_core.models.tasks.outputs.logits import token_losses
 from numstab_core.models.tasks.outputs.picking import IGNORED_LABEL, NamedTensors, output_field, token_mask
 from numstab_core.models.tasks.outputs.scoring import LogitsSpec
 from numstab_core.models.tasks.task import Metrics, Task, observations_by_side
-from numstab_core.results.outcome import KL_P99, PERPLEXITY, REFERENCE_PERPLEXITY, Metric
+from numstab_core.results.outputs.outcome import KL_P99, PERPLEXITY, REFERENCE_PERPLEXITY, Metric
 
 GENERATED_TOKENS = 24  # that each side writes, to show where their texts part
 _ANSWER_TOKENS = 32  # of the target that a model with an encoder writes for itself, if none is given

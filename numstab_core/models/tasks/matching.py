@@ -18,7 +18,7 @@ from numstab_core.models.tasks.outputs.picking import NamedTensors, output_field
 from numstab_core.models.tasks.outputs.scoring import LogitsSpec
 from numstab_core.models.tasks.task import Metrics, Task, observations_by_side
 from numstab_core.numerics.arrays import as_array
-from numstab_core.results.outcome import Metric
+from numstab_core.results.outputs.outcome import Metric
 
 _LOGITS = ("logits_per_image", "logits_per_text")
 _EMBEDDINGS = ("image_embeds", "text_embeds")

@@ -14,7 +14,7 @@ from numstab_core.models.inputs.built_in_texts import QUERIES
 from numstab_core.models.inputs.text_inputs import TextStyle
 from numstab_core.models.tasks.task import Metrics, ValuesTask, class_ends_with, observations_by_side
 from numstab_core.numerics.arrays import as_array
-from numstab_core.results.outcome import Metric
+from numstab_core.results.outputs.outcome import Metric
 
 _FEWEST_PAIRS = 1000  # within queries. With fewer, all scores are compared with each other.
 _MOST_SCORES = 10_000  # that are compared in one group

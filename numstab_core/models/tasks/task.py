@@ -28,9 +28,9 @@ from numstab_core.models.tasks.outputs.picking import (
     tokens_of,
 )
 from numstab_core.models.tasks.outputs.scoring import CustomMetric, LogitsSpec, OutputScorer
-from numstab_core.results.outcome import WORST_ERROR, Metric, Outcome
+from numstab_core.results.outputs.outcome import WORST_ERROR, Metric, Outcome
+from numstab_core.results.outputs.slices import OutputSlice, SliceMeasure
 from numstab_core.results.skipped import Skipped
-from numstab_core.results.slices import OutputSlice, SliceMeasure
 
 Metrics = dict[str, Metric]
 OWN_METRIC = "metric"

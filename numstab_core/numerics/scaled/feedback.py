@@ -1,7 +1,7 @@
 """Rounds a weight column by column, and makes up for each error with the columns still to come.
 
-The method is GPTQ (Frantar and others, 2022). backends/torch/error_feedback.py calls it, and also has rows make up
-for each other by the gradients' second moments (as in Tseng and others, 2025).
+The method is GPTQ (Frantar and others, 2022). backends/torch/layers/error_feedback.py calls it, and also has rows
+make up for each other by the gradients' second moments (as in Tseng and others, 2025).
 """
 
 from dataclasses import dataclass

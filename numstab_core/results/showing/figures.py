@@ -8,7 +8,7 @@ import pandas as pd
 
 from numstab_core.base.phrases import counted, listed
 from numstab_core.results.details import DataDetails, DiffusionDetails, OutputScore, TraceDetails
-from numstab_core.results.outcome import DRIFT, LOWEST_LATENT_SQNR, LOWEST_PSNR, LOWEST_REGION_PSNR, PERPLEXITY
+from numstab_core.results.outputs.outcome import DRIFT, LOWEST_LATENT_SQNR, LOWEST_PSNR, LOWEST_REGION_PSNR, PERPLEXITY
 from numstab_core.results.wording import decibels_text, sqnr_text
 
 # A label, and the format of the value and of its error.

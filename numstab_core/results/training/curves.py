@@ -5,7 +5,7 @@ from typing import Any
 import pandas as pd
 
 from numstab_core.results.details import Curves
-from numstab_core.results.origins import Cause
+from numstab_core.results.outputs.origins import Cause
 
 MEASURED = ("loss", "grad_norm", "learning_rate", "loss_scale")  # NaN where unknown, too
 # What a step's note says of a step that was not finite: its phase, name, module and value, and its `origin` if running

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from numstab_core.numerics.scaled.spread import MagnitudeSpread
-from numstab_core.results.outcome import Outcome
+from numstab_core.results.outputs.outcome import Outcome
 from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Severity
 from numstab_core.results.wording import decibels_text

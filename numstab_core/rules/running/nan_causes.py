@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from numstab_core.numerics.formats import FORMATS, FP32
-from numstab_core.results.origins import DIVISIONS, Cause, NonFiniteOrigin
+from numstab_core.results.outputs.origins import DIVISIONS, Cause, NonFiniteOrigin
 from numstab_core.results.vocabulary import Severity
 from numstab_core.rules.rule import FindingText, Location, RuleTable
 

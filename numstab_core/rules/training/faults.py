@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from numstab_core.base.phrases import listed
-from numstab_core.results.origins import NonFiniteOrigin
+from numstab_core.results.outputs.origins import NonFiniteOrigin
 from numstab_core.results.training.curves import Fault
 from numstab_core.results.verdicts import Finding
 from numstab_core.results.vocabulary import Severity

@@ -6,7 +6,8 @@ from numstab_core.service import requests
 from numstab_core.service.access import Access
 from numstab_core.service.answers import Answer
 from numstab_core.service.requests import FollowUp, Request, Work
-from numstab_core.service.working import checkpoints, lone_weights
+from numstab_core.service.working import checkpoints
+from numstab_core.service.working.models import lone_weights
 
 _WITHOUT_A_MODEL = (
     requests.OpenRequest,
@@ -36,7 +37,8 @@ def answer(request: Request | requests.PutInModel, access: Access, progress: Pro
         case requests.OpenPlanRequest():
             return checkpoints.open_plan(request, access, progress)
     progress(0, "Loading torch")
-    from numstab_core.service.working import gradient_checks, model_diffs, model_runs
+    from numstab_core.service.working import gradient_checks
+    from numstab_core.service.working.models import model_diffs, model_runs
 
     match request:
         case requests.OpenRequest():
@@ -61,7 +63,7 @@ def follow_up(earlier: Answer, step: FollowUp, access: Access, progress: Progres
         case requests.ConvertMix():
             return checkpoints.convert(earlier, step, access, progress)
     progress(0, "Loading torch")
-    from numstab_core.service.working import model_runs, quantised_models, written_fixes
+    from numstab_core.service.working.models import model_runs, quantised_models, written_fixes
 
     match step:
         case requests.WriteFix():

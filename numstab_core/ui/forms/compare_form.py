@@ -8,7 +8,8 @@ from numstab_core.examples.dumping import DUMP_OUTPUTS_CODE
 from numstab_core.numerics.formats import FORMATS, MODEL_FORMATS
 from numstab_core.service.requests import CompareRequest, DiffRequest, SourceSpec
 from numstab_core.tensors.compare import TREATMENTS
-from numstab_core.ui.forms import candidates_form, model_fields, open_form, uploading
+from numstab_core.ui.forms import candidates_form, open_form, uploading
+from numstab_core.ui.forms.fields import model_fields
 from numstab_core.ui.forms.form import Form, typed_location
 from numstab_core.ui.state.choices import is_about, kept, prepare_for
 from numstab_core.ui.state.server import this_tab

@@ -7,7 +7,8 @@ from numstab_core.analyses.defaults import MAX_KL, MIN_SQNR_DB
 from numstab_core.examples import catalogue
 from numstab_core.numerics.formats import MODEL_FORMATS
 from numstab_core.service.requests import OpenPlanRequest, PlanRequest, SourceSpec, TraceRequest, Upload
-from numstab_core.ui.forms import model_fields, uploading
+from numstab_core.ui.forms import uploading
+from numstab_core.ui.forms.fields import model_fields
 from numstab_core.ui.forms.form import Form
 from numstab_core.ui.state import address
 from numstab_core.ui.state.choices import kept

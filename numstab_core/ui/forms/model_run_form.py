@@ -8,7 +8,7 @@ from msgspec.structs import replace as with_fields
 from numstab_core.examples import catalogue
 from numstab_core.files.sources.exported_files import HOW_TO_EXPORT
 from numstab_core.service.requests import SourceSpec, TraceRequest
-from numstab_core.ui.forms import input_kinds, model_fields
+from numstab_core.ui.forms.fields import input_kinds, model_fields
 from numstab_core.ui.forms.form import Form
 from numstab_core.ui.state import address
 from numstab_core.ui.state.choices import Topic, is_about, kept, prepare_for

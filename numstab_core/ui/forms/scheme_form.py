@@ -2,7 +2,7 @@
 
 import streamlit as st
 
-from numstab_core.engine.schemes import OFFERED_ACTIVATIONS, OFFERED_CACHES, PRESETS
+from numstab_core.engine.quantising.schemes import OFFERED_ACTIVATIONS, OFFERED_CACHES, PRESETS
 from numstab_core.numerics.formats import FP32
 from numstab_core.numerics.scaled.targets import OFFERED_FORMATS
 from numstab_core.service.answers import Answer

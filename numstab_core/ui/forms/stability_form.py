@@ -9,7 +9,8 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.base.settings import with_changes
 from numstab_core.examples import catalogue
 from numstab_core.service.requests import StabilityRequest
-from numstab_core.ui.forms import model_fields, model_run_form
+from numstab_core.ui.forms import model_run_form
+from numstab_core.ui.forms.fields import model_fields
 from numstab_core.ui.forms.form import Form
 from numstab_core.ui.markdown import plain
 from numstab_core.ui.state.choices import kept

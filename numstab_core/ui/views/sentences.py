@@ -16,7 +16,7 @@ from numstab_core.results.vocabulary import Verdict
 from numstab_core.results.wording import verb_for_count
 from numstab_core.service.viewing import View, rows_of
 from numstab_core.ui.markdown import code, plain
-from numstab_core.ui.views.selection import NOTABLE_CHANGE, ChosenFormats
+from numstab_core.ui.views.tensors.selection import NOTABLE_CHANGE, ChosenFormats
 
 
 def _noun(rows: pd.DataFrame) -> str:

@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 
 import numstab_core as ns
 from numstab_core.engine.precision import WeightLayout
-from numstab_core.engine.quantised_layers import Layer, LayerKind
-from numstab_core.engine.schemes import PRESETS, parse_scheme
+from numstab_core.engine.quantising.quantised_layers import Layer, LayerKind
+from numstab_core.engine.quantising.schemes import PRESETS, parse_scheme
 from numstab_core.exporters.compressed_tensors.module_patterns import module_patterns
 from numstab_core.exporters.compressed_tensors.vllm_limits import vllm_notes
 from tests.analyses.quantize import families

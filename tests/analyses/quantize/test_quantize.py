@@ -14,11 +14,11 @@ import numstab_core as ns
 from numstab_core.analyses.quantize import calibration_data, quantize
 from numstab_core.analyses.quantize.budget import Budget
 from numstab_core.analyses.quantize.quantize_options import QuantizeSettings, parse_quantize_settings
-from numstab_core.backends.torch import calibration
-from numstab_core.backends.torch.error_feedback import SecondMoments, rounded_with_feedback
-from numstab_core.backends.torch.side_by_side import side_by_side
+from numstab_core.backends.torch.layers import calibration
+from numstab_core.backends.torch.layers.error_feedback import SecondMoments, rounded_with_feedback
+from numstab_core.backends.torch.layers.side_by_side import side_by_side
 from numstab_core.base.progress import silent
-from numstab_core.engine.schemes import PRESETS
+from numstab_core.engine.quantising.schemes import PRESETS
 from numstab_core.exporters.compressed_tensors import folder_loader, folder_writer
 from numstab_core.models.inputs.prompt import InputOptions
 from numstab_core.models.sources.loaded_model import batches_of

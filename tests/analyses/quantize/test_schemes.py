@@ -14,7 +14,7 @@ from torch.nn.utils import prune
 from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 
 import numstab_core as ns
-from numstab_core.engine.schemes import PRESETS
+from numstab_core.engine.quantising.schemes import PRESETS
 from tests.analyses.quantize.library import kl, parameters_for, simulated, token_batches
 from tests.cli.driving import numstab
 from tests.models import tiny

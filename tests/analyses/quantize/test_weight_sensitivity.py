@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from numstab_core.analyses.quantize import weight_sensitivity
+from numstab_core.analyses.quantize.checkpoints import weight_sensitivity
 from numstab_core.base.progress import silent
 from numstab_core.files.sources.checkpoint import open_source
 from numstab_core.files.tensor import ReadOptions

@@ -11,7 +11,7 @@ from torch import nn
 
 import numstab_core as ns
 from numstab_core.backends.torch import devices, memory, recording
-from numstab_core.backends.torch.interception import keeping
+from numstab_core.backends.torch.interception.recorded import keeping
 from numstab_core.backends.torch.weights import lazy_tensors
 from numstab_core.examples.transformer import load_example
 from tests.models.tiny import FOR_TEXT, SMALL, saved
@@ -79,7 +79,9 @@ def in_mode(monkeypatch, whole):
     monkeypatch.setattr(recording, "KEPT_BYTES", math.inf if whole else 0)
     monkeypatch.setattr(lazy_tensors, "FEWEST_LAZY_ELEMENTS", math.inf if whole else 0)
     if whole:  # and no experiment starts part of the way through
-        monkeypatch.setattr("numstab_core.backends.torch.interception.block_calls.repeated_blocks", lambda model: [])
+        monkeypatch.setattr(
+            "numstab_core.backends.torch.interception.recorded.block_calls.repeated_blocks", lambda model: []
+        )
 
 
 @pytest.mark.parametrize(("format", "recipe"), [("fp16", "cast"), ("bf16", "autocast")])

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from numstab_core.backends.torch.devices import CPU
-from numstab_core.backends.torch.interception.block_calls import around_blocks
 from numstab_core.backends.torch.interception.intercept import Interceptor
+from numstab_core.backends.torch.interception.recorded.block_calls import around_blocks
 from numstab_core.backends.torch.isolation import reseed
 from numstab_core.backends.torch.pairing.activation_cache import ModuleHooks
 from numstab_core.backends.torch.pairing.activation_patching import ActivationPatcher, EarlyStopError

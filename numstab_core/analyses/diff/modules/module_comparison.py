@@ -15,9 +15,9 @@ from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError, one_line
 from numstab_core.base.phrases import counted, listed
-from numstab_core.engine.judgement import Judgement
+from numstab_core.engine.judging.judgement import Judgement
 from numstab_core.engine.precision import IN_FP32, expand_recipe
-from numstab_core.engine.schemes import activations_name
+from numstab_core.engine.quantising.schemes import activations_name
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.models.tasks.task import Task
 from numstab_core.numerics.formats import FP32

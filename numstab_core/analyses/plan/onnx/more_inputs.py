@@ -15,7 +15,7 @@ from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import counted
 from numstab_core.engine.ops import op_names
-from numstab_core.models.inputs.graph_inputs import built_in_inputs
+from numstab_core.models.inputs.graphs.graph_inputs import built_in_inputs
 from numstab_core.models.inputs.hold_out import distinct
 from numstab_core.models.sources.loaded_model import LoadedModel, batches_of
 from numstab_core.results.skipped import Skipped

@@ -19,7 +19,7 @@ from numstab_core.engine.batch_metrics import pool_batches
 from numstab_core.engine.ops import op_names
 from numstab_core.engine.precision import IN_FP32, GraphEdits, Precision, expand_recipe
 from numstab_core.engine.scorer import Scoring, score_execution
-from numstab_core.results.outcome import Outcome
+from numstab_core.results.outputs.outcome import Outcome
 from numstab_core.results.vocabulary import Recipe, Status
 
 _MOST_STEPS = 8  # each costs a run

@@ -8,9 +8,9 @@ from numstab_core.analyses.quantize.budget import Budget
 from numstab_core.analyses.quantize.quantisation import Quantisation
 from numstab_core.analyses.quantize.scores import LayerScores
 from numstab_core.engine.precision import LayerFormats, Precision
-from numstab_core.engine.quantised_layers import Calibration, Layer
+from numstab_core.engine.quantising.quantised_layers import Calibration, Layer
 from numstab_core.exporters.exporter import RunnableExporter
-from numstab_core.results.outcome import Outcome
+from numstab_core.results.outputs.outcome import Outcome
 from numstab_core.results.skipped import Skipped
 from numstab_core.results.verdicts import Thresholds
 

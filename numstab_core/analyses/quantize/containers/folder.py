@@ -4,16 +4,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from numstab_core.analyses.quantize.agreement import check_agrees
 from numstab_core.analyses.quantize.budget import Budget
-from numstab_core.analyses.quantize.model_card import write_card
+from numstab_core.analyses.quantize.containers.agreement import check_agrees
+from numstab_core.analyses.quantize.containers.model_card import write_card
+from numstab_core.analyses.quantize.containers.writable_groups import writable_groups
 from numstab_core.analyses.quantize.quantisation import Quantisation
 from numstab_core.analyses.quantize.quantize_options import QuantizeSettings
 from numstab_core.analyses.quantize.scores import LayerGroup, LayerScores
-from numstab_core.analyses.quantize.writable_groups import writable_groups
 from numstab_core.engine.precision import IN_FP32, LayerFormats, Precision, expand_recipe
-from numstab_core.engine.quantised_layers import Calibration, Layer, LayerKind, formats_of
-from numstab_core.engine.schemes import is_calibrated
+from numstab_core.engine.quantising.quantised_layers import Calibration, Layer, LayerKind, formats_of
+from numstab_core.engine.quantising.schemes import is_calibrated
 from numstab_core.exporters.compressed_tensors.checkpoint_layout import (
     CheckpointLayout,
     packed_bytes,
@@ -25,7 +25,7 @@ from numstab_core.models.inputs.pretrained_inputs import reads_pictures_in_text
 from numstab_core.models.sources.hugging_face.stored_weights import main_format
 from numstab_core.models.sources.loaded_model import LoadedModel, StoredModel
 from numstab_core.numerics.formats import FORMATS, FP32
-from numstab_core.results.outcome import Outcome
+from numstab_core.results.outputs.outcome import Outcome
 from numstab_core.results.skipped import Skipped
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.results.vocabulary import Recipe

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from itertools import starmap
 from pathlib import Path
 
-from numstab_core.analyses.quantize.agreement import check_agrees, doubts_about_generating
 from numstab_core.analyses.quantize.budget import Budget
+from numstab_core.analyses.quantize.containers.agreement import check_agrees, doubts_about_generating
 from numstab_core.analyses.quantize.quantisation import Quantisation
 from numstab_core.analyses.quantize.quantize_options import QuantizeSettings
 from numstab_core.analyses.quantize.scores import LayerGroup, LayerScores
 from numstab_core.base.errors import NumstabError
 from numstab_core.engine.precision import IN_FP32, LayerFormats, Precision
-from numstab_core.engine.quantised_layers import Calibration, Layer, quantised_names
+from numstab_core.engine.quantising.quantised_layers import Calibration, Layer, quantised_names
 from numstab_core.exporters.gguf.gguf_exporter import OWN_KL, GgufExporter
 from numstab_core.exporters.gguf.gguf_writer import bytes_beside_layers
 from numstab_core.exporters.gguf.named_mixes import MIX_NAMES
@@ -19,7 +19,7 @@ from numstab_core.exporters.gguf.planning import layout_for
 from numstab_core.models.inputs.prompt import DataPath
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.numerics.formats import FP32
-from numstab_core.results.outcome import Outcome
+from numstab_core.results.outputs.outcome import Outcome
 from numstab_core.results.skipped import Skipped
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.tensors.converting.format_patterns import KEEP

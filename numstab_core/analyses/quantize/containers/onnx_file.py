@@ -13,8 +13,8 @@ from numstab_core.backends.onnx.onnx_model import OnnxModel
 from numstab_core.backends.onnx.quantised.layers import GraphLayer, layers_of
 from numstab_core.backends.onnx.quantised.rounding import RoundedLayer
 from numstab_core.engine.precision import IN_FP32, LayerFormats, Precision
-from numstab_core.engine.quantised_layers import Calibration, Layer, quantised_names, refitted_notes
-from numstab_core.engine.schemes import Scheme
+from numstab_core.engine.quantising.quantised_layers import Calibration, Layer, quantised_names, refitted_notes
+from numstab_core.engine.quantising.schemes import Scheme
 from numstab_core.exporters.onnx.graph_writer import file_bytes
 from numstab_core.exporters.onnx.layer_forms import formats_in_onnx, stored_format, unquantised_notes, weight_format
 from numstab_core.exporters.onnx.onnx_exporter import OnnxExporter
@@ -22,7 +22,7 @@ from numstab_core.exporters.onnx.quantised_graph import layer_bytes
 from numstab_core.exporters.onnx.writable_formats import RUNTIME, nothing_to_quantise
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.numerics.formats import FP32
-from numstab_core.results.outcome import Outcome
+from numstab_core.results.outputs.outcome import Outcome
 from numstab_core.results.skipped import Skipped
 from numstab_core.results.verdicts import Thresholds
 from numstab_core.tensors.converting.format_patterns import KEEP

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from numstab_core.analyses.quantize.calibration_data import MOST_CALIBRATED, thinned
 from numstab_core.analyses.quantize.containers.onnx_file import OnnxContainer
-from numstab_core.analyses.quantize.layer_scoring import round_matrix
+from numstab_core.analyses.quantize.modules.layer_scoring import round_matrix
 from numstab_core.analyses.quantize.onnx.layer_inputs import LayerInputs, StoredRows
 from numstab_core.analyses.quantize.onnx.smoothing import smoothing_for
 from numstab_core.analyses.quantize.quantize_options import QuantizeSettings
@@ -25,14 +25,14 @@ from numstab_core.backends.onnx.quantised.calibration import RangeWatcher
 from numstab_core.backends.onnx.quantised.layers import layers_of, unquantised_nodes
 from numstab_core.backends.onnx.running.interpreter import NodeStep
 from numstab_core.backends.onnx.running.torch_names import flops_of
-from numstab_core.backends.torch.error_feedback import plain_input_moments
+from numstab_core.backends.torch.layers.error_feedback import plain_input_moments
 from numstab_core.backends.torch.precision.operand_rounding import matrix_of
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, silent, stage_progress
 from numstab_core.engine.evaluate import measure
 from numstab_core.engine.executable import Executable
 from numstab_core.engine.precision import LayerFormats, Precision
-from numstab_core.engine.quantised_layers import Calibration, Layer
+from numstab_core.engine.quantising.quantised_layers import Calibration, Layer
 from numstab_core.exporters.onnx.layer_forms import stored_format
 from numstab_core.models.inputs.hold_out import hold_out
 from numstab_core.models.sources.cluster_workers import ClusterWorkers

@@ -7,8 +7,8 @@ import torch
 from numstab_core.backends.onnx.graph import Graph
 from numstab_core.backends.onnx.quantised.layers import GraphLayer, activation_after
 from numstab_core.backends.onnx.running.interpreter import NodeStep
-from numstab_core.backends.torch.interception.calibrating import extended
-from numstab_core.engine.quantised_layers import Calibration
+from numstab_core.backends.torch.interception.layers.calibrating import extended
+from numstab_core.engine.quantising.quantised_layers import Calibration
 
 
 class RangeWatcher:

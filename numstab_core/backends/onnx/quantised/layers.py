@@ -11,7 +11,7 @@ from torch import Tensor
 from numstab_core.backends.onnx.graph import Graph, Node
 from numstab_core.engine import name_guesses
 from numstab_core.engine.precision import Precision, WeightLayout
-from numstab_core.engine.quantised_layers import Layer, LayerKind
+from numstab_core.engine.quantising.quantised_layers import Layer, LayerKind
 
 FOLDED_ACTIVATIONS = ("Relu", "Clip")  # an integer kernel does their work, since its grid clips as they do
 _SHORTEST_SIDE = 8  # of an embedding. A smaller table, such as that of token types, would save nothing.

@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 
 from numstab_core.backends.onnx.quantised.layers import GraphLayer
-from numstab_core.backends.torch.interception.layer_harms import spread_of_tokens, spread_of_weight
-from numstab_core.backends.torch.layer_discovery import by_token
+from numstab_core.backends.torch.interception.layers.layer_harms import spread_of_tokens, spread_of_weight
+from numstab_core.backends.torch.layers.layer_discovery import by_token
 from numstab_core.backends.torch.precision.operand_rounding import rounded_activations, rounded_weight
 from numstab_core.engine.ops.op_records import LayerRecord, RoundedSide
 from numstab_core.engine.precision import LayerFormats, Operand

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from numstab_core.backends.torch.devices import free_bytes
-from numstab_core.backends.torch.interception.reference import KEPT_BYTES
+from numstab_core.backends.torch.interception.recorded.reference import KEPT_BYTES
 from numstab_core.backends.torch.memory import ResourceForecast, RunOptions, weight_bytes
 from numstab_core.backends.torch.tree import tensors_in
 from numstab_core.backends.torch.workload import Batch, call_plainly, copied

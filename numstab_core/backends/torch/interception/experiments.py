@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from numstab_core.backends.torch.devices import dtype_of
-from numstab_core.backends.torch.interception.block_calls import BlockCall
 from numstab_core.backends.torch.interception.intercept import Call, Interceptor
+from numstab_core.backends.torch.interception.recorded.block_calls import BlockCall
 from numstab_core.backends.torch.isolation import generator_of, tf32_set
 from numstab_core.backends.torch.precision.emulation import UnderPrecision
 from numstab_core.backends.torch.precision.operand_rounding import LayerRounder

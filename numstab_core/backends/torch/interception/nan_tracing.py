@@ -17,7 +17,7 @@ from numstab_core.backends.torch.interception.intercept import Call, Interceptor
 from numstab_core.backends.torch.private import is_collective
 from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.engine.ops import op_names
-from numstab_core.results.origins import Cause, NonFiniteOrigin
+from numstab_core.results.outputs.origins import Cause, NonFiniteOrigin
 from numstab_core.results.sites import Site
 
 _TO_FLOAT64 = dict.fromkeys([torch.float16, torch.bfloat16, torch.float32], torch.float64)

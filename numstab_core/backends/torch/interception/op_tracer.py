@@ -13,8 +13,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from numstab_core.backends.torch.devices import format_of_dtype
 from numstab_core.backends.torch.interception.fused import peak_score
 from numstab_core.backends.torch.interception.intercept import Call
-from numstab_core.backends.torch.interception.layer_harms import layer_record
-from numstab_core.backends.torch.interception.reference import RecordedReference
+from numstab_core.backends.torch.interception.layers.layer_harms import layer_record
+from numstab_core.backends.torch.interception.recorded.reference import RecordedReference
 from numstab_core.backends.torch.interception.weight_usage import WeightUsage
 from numstab_core.backends.torch.isolation import generator_of, tf32_set
 from numstab_core.backends.torch.precision import autocast

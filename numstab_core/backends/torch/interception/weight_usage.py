@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from numstab_core.backends.torch.interception.intercept import Call
 from numstab_core.backends.torch.weights.lazy_tensors import offset_of, storage_of
 from numstab_core.engine import name_guesses
-from numstab_core.engine.reach import WeightUse
+from numstab_core.engine.judging.reach import WeightUse
 
 
 class WeightUsage:

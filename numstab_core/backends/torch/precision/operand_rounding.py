@@ -10,8 +10,8 @@ from safetensors.numpy import load_file, save_file
 from torch import Tensor, nn
 
 from numstab_core.backends.torch.interception.intercept import Call
-from numstab_core.backends.torch.interception.products import CacheUses, Factor, WeightOperand, WeightUses
-from numstab_core.backends.torch.layer_discovery import by_token, rows_first
+from numstab_core.backends.torch.interception.layers.products import CacheUses, Factor, WeightOperand, WeightUses
+from numstab_core.backends.torch.layers.layer_discovery import by_token, rows_first
 from numstab_core.backends.torch.weights.lazy_tensors import LazyTensor, in_memory, offset_of
 from numstab_core.engine.precision import LayerFormats, Operand, Precision, WeightLayout
 from numstab_core.numerics.arrays import as_array

@@ -16,9 +16,9 @@ from numstab_core.base.progress import Progress
 from numstab_core.models.inputs.array_inputs import arrays_of
 from numstab_core.models.inputs.data_files import Medium, read_data
 from numstab_core.models.inputs.diffusion.sizes import USUAL_SIDE, fitting_side, largest_side, pixel_values
-from numstab_core.models.inputs.drawings import colourful_drawings
-from numstab_core.models.inputs.picture_files import is_one_colour, read_picture
 from numstab_core.models.inputs.prompt import InputOptions, PreparedInputs, blank_note
+from numstab_core.models.inputs.vision.drawings import colourful_drawings
+from numstab_core.models.inputs.vision.picture_files import is_one_colour, read_picture
 
 _SMALL_SIDE = 128  # these come first, and give a first verdict in seconds
 _SMALL_PICTURES = 6

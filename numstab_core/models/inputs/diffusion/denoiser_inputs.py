@@ -13,8 +13,8 @@ from numstab_core.base.errors import NumstabError
 from numstab_core.models.inputs.array_inputs import array_inputs
 from numstab_core.models.inputs.data_files import Medium, read_data
 from numstab_core.models.inputs.diffusion.sizes import compression, is_denoiser, largest_side, pixel_values
-from numstab_core.models.inputs.drawings import colourful_drawings
 from numstab_core.models.inputs.prompt import InputOptions, PreparedInputs
+from numstab_core.models.inputs.vision.drawings import colourful_drawings
 
 _LAST_TIMESTEP = 999
 _STEPS = 51  # so that they are 20 apart

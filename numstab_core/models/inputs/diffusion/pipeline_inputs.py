@@ -27,9 +27,9 @@ from numstab_core.base.progress import Progress
 from numstab_core.engine.executable import Raised
 from numstab_core.models.inputs.data_files import Medium, read_data
 from numstab_core.models.inputs.diffusion.sizes import fitting_side, is_denoiser, largest_side
-from numstab_core.models.inputs.drawings import colourful_drawings
-from numstab_core.models.inputs.picture_files import read_picture
 from numstab_core.models.inputs.prompt import Example, InputOptions, PreparedInputs
+from numstab_core.models.inputs.vision.drawings import colourful_drawings
+from numstab_core.models.inputs.vision.picture_files import read_picture
 
 _PROMPTS = (
     "A photograph of an astronaut riding a horse through a meadow at sunset",

@@ -11,11 +11,11 @@ from numstab_core.base.phrases import counted
 from numstab_core.models.inputs.data_files import DataExamples, Medium
 from numstab_core.models.inputs.multimodal.examples import QUESTIONS, built_in_pictures, given_inputs, without_blank
 from numstab_core.models.inputs.multimodal.joint_processor import joint_processor, processed
-from numstab_core.models.inputs.pictures import check_room
 from numstab_core.models.inputs.processors import Processors
 from numstab_core.models.inputs.prompt import Example, InputOptions, PreparedInputs
 from numstab_core.models.inputs.prompts.picture_parts import with_pictures
 from numstab_core.models.inputs.text_inputs import TextStyle, context_length, rendered_chats, text_inputs
+from numstab_core.models.inputs.vision.pictures import check_room
 
 # The settings by which a processor cuts a picture into tiles. SmolVLM makes 17 of even the smallest picture.
 _TILING = ("do_image_splitting", "crop_to_patches", "do_pan_and_scan")

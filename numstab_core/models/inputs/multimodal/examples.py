@@ -6,11 +6,11 @@ from itertools import islice
 from pathlib import Path
 
 from numstab_core.models.inputs.data_files import DataExamples
-from numstab_core.models.inputs.drawings import drawings
-from numstab_core.models.inputs.picture_files import is_one_colour
 from numstab_core.models.inputs.prompt import Example, InputOptions, Picture, blank_note
 from numstab_core.models.inputs.prompts.picture_parts import picture_in
 from numstab_core.models.inputs.text_inputs import given_examples
+from numstab_core.models.inputs.vision.drawings import drawings
+from numstab_core.models.inputs.vision.picture_files import is_one_colour
 
 # One for each built-in drawing, in their order. They suit any picture, and have an answer's worth of tokens to score.
 QUESTIONS = tuple(

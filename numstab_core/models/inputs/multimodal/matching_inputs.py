@@ -9,10 +9,10 @@ from numstab_core.models.inputs.built_in_texts import TEXTS
 from numstab_core.models.inputs.data_files import DataExamples
 from numstab_core.models.inputs.multimodal.examples import CAPTIONS, built_in_pictures, given_inputs, without_blank
 from numstab_core.models.inputs.multimodal.joint_processor import joint_processor, processed
-from numstab_core.models.inputs.pictures import check_room
 from numstab_core.models.inputs.processors import Processors
 from numstab_core.models.inputs.prompt import Example, InputOptions, Picture, PreparedInputs, blank_note
 from numstab_core.models.inputs.text_inputs import context_length, is_blank
+from numstab_core.models.inputs.vision.pictures import check_room
 
 Item = TypeVar("Item")
 

@@ -11,9 +11,9 @@ from typing import Any
 from numstab_core.base.errors import MissingFileError, NumstabError
 from numstab_core.base.phrases import counted
 from numstab_core.files.sources.loader_files import stays_inside
-from numstab_core.models.inputs.picture_files import PICTURE_SUFFIXES, read_picture
 from numstab_core.models.inputs.prompt import Example, Picture
 from numstab_core.models.inputs.prompts.conversations import Message, as_list, picture_location
+from numstab_core.models.inputs.vision.picture_files import PICTURE_SUFFIXES, read_picture
 
 _COLUMNS = ("images", "image", "image_path", "image_paths", "image_url")
 _FILE_COLUMN = "file_name"  # of an image folder's metadata. Other data sets name any file there.

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numstab_core.backends.torch.layer_discovery import layers_of
+from numstab_core.backends.torch.layers.layer_discovery import layers_of
 from numstab_core.base.errors import NumstabError
 from numstab_core.engine.precision import LayerFormats, Operand
-from numstab_core.engine.quantised_layers import LayerKind
+from numstab_core.engine.quantising.quantised_layers import LayerKind
 from numstab_core.files.llama_cpp.as_in_transformers import as_in_transformers, partners_in
 from numstab_core.files.llama_cpp.tensor_names import EMBEDDING, HEAD, ROPE_FACTORS
 from numstab_core.files.readers.gguf_model import ARCHITECTURE, MAGIC, GgufMetadata

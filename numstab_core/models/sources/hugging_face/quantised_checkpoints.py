@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from numstab_core.backends.torch.layer_discovery import layers_of
+from numstab_core.backends.torch.layers.layer_discovery import layers_of
 from numstab_core.backends.torch.spill import SpillingStore
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.extras import check_versions
 from numstab_core.base.phrases import first_of
 from numstab_core.engine import name_guesses
 from numstab_core.engine.precision import LayerFormats, Operand
-from numstab_core.engine.quantised_layers import Layer
+from numstab_core.engine.quantising.quantised_layers import Layer
 from numstab_core.files.quantised.config import ConfigSection, QuantisationConfig, config_in, section, sections
 from numstab_core.files.quantised.layouts import modelopt
 from numstab_core.files.sources.checkpoint import Checkpoint, Source, commonest_formats

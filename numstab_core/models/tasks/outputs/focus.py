@@ -10,7 +10,7 @@ from numstab_core.backends.torch.workload import Batch
 from numstab_core.engine.slices.of_values import by_example
 from numstab_core.models.tasks.outputs import logits
 from numstab_core.models.tasks.outputs.picking import NamedTensors, classes_last, tensors_named
-from numstab_core.results.slices import OutputSlice, SliceMeasure
+from numstab_core.results.outputs.slices import OutputSlice, SliceMeasure
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ from numstab_core.models.tasks.outputs.slicing import Slicer, TensorPairs, compa
 from numstab_core.numerics.difference import Difference, difference
 from numstab_core.numerics.formats import FP32
 from numstab_core.numerics.masks import is_finite_or_masked
-from numstab_core.results.outcome import SampleCount
+from numstab_core.results.outputs.outcome import SampleCount
 from numstab_core.results.vocabulary import Status
 
 CustomMetric = Callable[[Any, Any], Any]  # the caller's: from the reference's and the candidate's output to a number

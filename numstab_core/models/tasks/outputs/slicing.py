@@ -17,7 +17,7 @@ from numstab_core.numerics.arrays import as_array
 from numstab_core.numerics.formats import FP32
 from numstab_core.numerics.masks import fill_of, shared_fill
 from numstab_core.numerics.rounding import widen
-from numstab_core.results.slices import OutputSlice, tensor_name
+from numstab_core.results.outputs.slices import OutputSlice, tensor_name
 from numstab_core.rules.slices import NEAR_TIE
 
 TensorPairs = list[tuple[Tensor, Tensor]]  # the reference's and the candidate's, for each tensor of one output

@@ -16,7 +16,7 @@ from numstab_core.analyses.stability.stability_report import LayerFinding, Stabi
 from numstab_core.numerics.scaled.targets import GGML_FORMATS
 from numstab_core.results.checks import Check
 from numstab_core.results.details import OutputScore
-from numstab_core.results.outcome import OutputFigures
+from numstab_core.results.outputs.outcome import OutputFigures
 from numstab_core.results.run import Run
 from numstab_core.results.verdicts import Finding
 from numstab_core.rules.running.scan_with_output import FormatResult

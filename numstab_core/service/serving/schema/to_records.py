@@ -10,7 +10,7 @@ from numstab_core.analyses.gradcheck.gradient_report import GradientReport, Inpu
 from numstab_core.analyses.quantize.quantize_options import QuantizeSettings
 from numstab_core.analyses.quantize.scores import LayerScores
 from numstab_core.analyses.stability.stability_report import StabilityReport
-from numstab_core.results.outcome import OutputFigures
+from numstab_core.results.outputs.outcome import OutputFigures
 from numstab_core.rules.running.scan_with_output import FormatResult
 from numstab_core.service import answers, requests
 from numstab_core.service.serving.schema import records

@@ -16,7 +16,7 @@ from numstab_core.backends.torch.devices import format_of_dtype
 from numstab_core.backends.torch.graphs import nodes_from
 from numstab_core.backends.torch.private import number_of
 from numstab_core.engine.ops import op_names
-from numstab_core.results.origins import Cause, NonFiniteOrigin
+from numstab_core.results.outputs.origins import Cause, NonFiniteOrigin
 from numstab_core.results.training.curves import Fault
 from numstab_core.results.vocabulary import OpType
 from numstab_core.training.recording.failures.replay import ModelCall, ReplayError

@@ -18,7 +18,7 @@ from numstab_core.backends.torch.private import eagerly
 from numstab_core.backends.torch.tree import is_real, tensors_in
 from numstab_core.backends.torch.workload import Batch, copied
 from numstab_core.base.errors import one_line
-from numstab_core.results.origins import Cause, NonFiniteOrigin
+from numstab_core.results.outputs.origins import Cause, NonFiniteOrigin
 from numstab_core.tensors.naming import without_wrappers
 
 _UPSTREAM = 1e-3  # the size of a made-up gradient, which must not overflow by itself

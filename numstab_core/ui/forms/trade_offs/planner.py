@@ -15,7 +15,7 @@ from numstab_core.service.working.checkpoints import sizes_to_write
 from numstab_core.tensors.converting.format_patterns import KEEP
 from numstab_core.tensors.converting.mix_search import Mix, MixSearch
 from numstab_core.tensors.converting.tradeoffs import FormatCosts, WrittenSizes
-from numstab_core.ui.forms import model_fields
+from numstab_core.ui.forms.fields import model_fields
 from numstab_core.ui.forms.form import Form
 from numstab_core.ui.forms.trade_offs.budget import ChosenBudget
 from numstab_core.ui.markdown import plain

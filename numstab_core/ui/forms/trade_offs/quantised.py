@@ -13,7 +13,7 @@ from numstab_core.analyses.quantize.quantize_options import FileKind, QuantizeSe
 from numstab_core.analyses.quantize.scores import LayerScores
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import size_text
-from numstab_core.engine.schemes import OFFERED_ACTIVATIONS
+from numstab_core.engine.quantising.schemes import OFFERED_ACTIVATIONS
 from numstab_core.numerics.formats import FP32
 from numstab_core.results.vocabulary import Verdict
 from numstab_core.results.wording import sqnr_text

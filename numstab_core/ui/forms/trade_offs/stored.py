@@ -8,7 +8,7 @@ import streamlit as st
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import size_text
 from numstab_core.numerics.formats import MODEL_FORMATS
-from numstab_core.results.outcome import OutputFigures
+from numstab_core.results.outputs.outcome import OutputFigures
 from numstab_core.results.showing.columns import label_of, labelled
 from numstab_core.results.showing.export import defuse
 from numstab_core.results.table import at_step

@@ -1,0 +1,1 @@
+"""What each format does to an opened checkpoint's model, tensor by tensor and as a whole."""

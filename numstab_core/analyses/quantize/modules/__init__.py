@@ -1,0 +1,1 @@
+"""Scores and rounds the layers of a torch module."""

@@ -1,0 +1,1 @@
+"""What a trace's result holds beside its findings."""

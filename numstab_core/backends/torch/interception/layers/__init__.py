@@ -1,0 +1,1 @@
+"""Watches the ops that use a layer's weight."""

@@ -1,0 +1,1 @@
+"""Records the reference's run, within a bound on memory."""

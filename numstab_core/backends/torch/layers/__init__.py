@@ -1,0 +1,1 @@
+"""Finds a model's layers, and calibrates and rounds them."""

@@ -1,0 +1,1 @@
+"""What the judge measures and concludes."""

@@ -1,0 +1,1 @@
+"""The inputs of ONNX graphs and exported programs."""

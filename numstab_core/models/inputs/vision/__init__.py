@@ -1,0 +1,1 @@
+"""Pictures as a model's inputs."""

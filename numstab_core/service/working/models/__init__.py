@@ -1,0 +1,1 @@
+"""The work that opens or runs a model."""

@@ -1,0 +1,1 @@
+"""The fields that say which model to run, and on what."""

@@ -1,0 +1,1 @@
+"""What Home offers while nothing is open."""

@@ -1,0 +1,1 @@
+"""The views of a Run's rows, from the whole model down to one tensor."""
