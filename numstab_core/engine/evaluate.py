@@ -11,6 +11,7 @@ from numstab_core.engine.precision import Precision
 from numstab_core.engine.scorer import Scorer, Scoring, score_execution
 from numstab_core.results.outputs.outcome import Outcome, SampleCount
 from numstab_core.results.sites import Site
+from numstab_core.results.skipped import Skipped
 
 
 class Aligned(NamedTuple):
@@ -33,6 +34,8 @@ class BatchResult:
     peaks: dict[Site, float]
     cost: Cost | None
     missing_outputs: Collection[str] = ()
+    unmeasured: tuple[Skipped, ...] = ()
+    is_finite_throughout: bool = False
 
 
 class ScoredBatch(NamedTuple):
@@ -196,7 +199,15 @@ def _score_batch(
         scorer = task.scorer([reference_output], [batch])
         execution = replace(execution, outputs=[candidate_output])
     (metrics,) = score_execution(scorer, execution)
-    result = BatchResult(metrics, execution.raised, execution.peaks, execution.cost, missing)
+    result = BatchResult(
+        metrics,
+        execution.raised,
+        execution.peaks,
+        execution.cost,
+        missing,
+        execution.unmeasured,
+        execution.is_finite_throughout,
+    )
     return ScoredBatch(result, execution.weight_use)
 
 

@@ -60,14 +60,15 @@ class Execution:
     outputs: Outputs  # empty if the model raised
     raised: Raised | None = None
     weight_use: WeightUse | None = None  # of a candidate, if its back end has weights that can stay idle
+    unmeasured: tuple[Skipped, ...] = ()  # ops that could not be rounded as asked, or have no record
     # From `Executable.run`, where the back end can tell:
     peaks: dict[Site, float] = field(default_factory=dict)  # of results in the format, and of wider ones that overflow
+    is_finite_throughout: bool = False  # every op's result was seen, and none has a NaN or an infinity
     cost: Cost | None = None
     # From `Recording.trace`:
     ops: list[OpRecord] = field(default_factory=list)
     # The weights and buffers that a cast has made infinite, each with whether that was before numstab got them.
     infinite_tensors: Mapping[str, bool] = field(default_factory=dict)
-    unmeasured: tuple[Skipped, ...] = ()  # ops that have no record
 
 
 class Executable(Protocol):
@@ -102,6 +103,14 @@ class MayBeRounded(Protocol):
 
     def with_lost_bits_redrawn(self) -> Executable:
         """The model at full precision, with each such value moved at random to one that would round to it."""
+
+
+@runtime_checkable
+class HoldsTensors(Protocol):
+    """A model at full precision whose weights and buffers can be checked without a trace."""
+
+    def infinite_tensors(self, precision: Precision) -> Mapping[str, bool]:
+        """What a trace under this precision would give under that name."""
 
 
 @runtime_checkable

@@ -11,6 +11,7 @@ from numstab_core.engine.executable import Executable, Traceable
 from numstab_core.engine.judging.checking import conclude
 from numstab_core.engine.judging.growth import Growth, growing_past, has_less_range
 from numstab_core.engine.judging.judgement import Judgement, OpTrace
+from numstab_core.engine.judging.plain_ranges import range_without_a_trace
 from numstab_core.engine.tracing.blame import Blame, assign_blame, harmful_overflows
 from numstab_core.engine.tracing.layer_experiments import measure_layer_harms
 from numstab_core.engine.tracing.op_trace import Baseline, TracedRun
@@ -125,8 +126,9 @@ class _Judging:
             if OUTPUT.verdict(output) is Verdict.UNSAFE:
                 reason = "the output has failed already. A trace would tell"
                 return conclude(evaluation, output, self.unread, checks.range_not_traced(reason))
-            if evaluation.candidate.precision.narrow is FP32 and not evaluation.highest_peaks():
-                return conclude(evaluation, output, self.unread, checks.RANGE_OF_FP32)
+            range_check = range_without_a_trace(evaluation, model, self.thresholds)
+            if range_check:
+                return conclude(evaluation, output, self.unread, range_check)
         if model is None:
             return self._with_unknown_ranges(evaluation, output, "its ops cannot be seen")
         focus = self._focus_for(output)

@@ -55,3 +55,22 @@ def test_blame_changes_no_verdict(scheme):
         model, batches = modules.model_of(case), modules.batches_of(case)
         without_blame = judge_schemes(from_module(model, batches), [scheme], RunOptions(), silent)[scheme]
         assert without_blame.verdict == ns.trace(model, batches, scheme).verdict, case
+
+
+class MultipliedByHand(nn.Module):
+    """It multiplies by its second layer's weight in a way that hides which operand is that layer's input."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.second = nn.Linear(64, 64), nn.Linear(64, 64)
+
+    def forward(self, x):
+        return self.second(self.first(x)) + (x[:, None, :] * self.second.weight).sum(-1)
+
+
+def test_inputs_that_cannot_be_rounded_leave_a_check_open_without_blame_too():
+    model, inputs = MultipliedByHand(), torch.randn(256, 64, generator=torch.Generator().manual_seed(0))
+    run = judge_schemes(from_module(model, inputs), ["W8A8"], RunOptions(), silent)["W8A8"]
+    assert run.verdict == ns.trace(model, inputs, "W8A8").verdict == "risky"
+    assert "cannot be rounded there" in run.checks[2].text

@@ -1,13 +1,10 @@
 """A torch module's recorded run at full precision, and the traces and experiments that are measured against it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from torch import Tensor, nn
-
-from numstab_core.backends.torch.devices import dtype_of
 from numstab_core.backends.torch.failures import at_full_precision, execute, raised_in
 from numstab_core.backends.torch.interception.backward import gradient_records, gradients_of
 from numstab_core.backends.torch.interception.experiments import RoundOnly
@@ -17,19 +14,15 @@ from numstab_core.backends.torch.interception.op_tracer import OpTracer
 from numstab_core.backends.torch.interception.recorded.block_calls import NotRepeatableError, around_blocks
 from numstab_core.backends.torch.interception.recorded.reference import KEPT_BYTES, Keeping, RecordedReference
 from numstab_core.backends.torch.precision.emulation import UnderPrecision
-from numstab_core.backends.torch.tree import is_real
-from numstab_core.backends.torch.weights.lazy_tensors import extremes, in_memory
+from numstab_core.backends.torch.weights.infinities import infinite_tensors
+from numstab_core.backends.torch.weights.lazy_tensors import in_memory
 from numstab_core.backends.torch.workload import Batch, Workload, copied, fresh, infer
 from numstab_core.base.errors import one_line
 from numstab_core.base.progress import Progress
 from numstab_core.engine.executable import Execution, Objective, Probe, Raised
 from numstab_core.engine.ops.op_records import GradientKey, GradientRecord, OpRecord
 from numstab_core.engine.precision import Precision
-from numstab_core.numerics.arrays import as_array
-from numstab_core.numerics.masks import infinities_are_mask
-from numstab_core.numerics.summarise import summarise
 from numstab_core.results.outputs.origins import Cause, NonFiniteOrigin
-from numstab_core.results.vocabulary import Role
 
 if TYPE_CHECKING:
     from numstab_core.backends.torch.torch_model import TorchModel
@@ -86,26 +79,8 @@ class TorchRecording:
             weight_use=tracer.usage.result(),
             ops=tracer.records,
             unmeasured=tuple(tracer.unmeasured.values()),
-            infinite_tensors=dict(self._infinite_tensors(workload.model, precision)),
+            infinite_tensors=infinite_tensors(workload.model, precision, self._model.module, self._model.stored_in),
         )
-
-    def _infinite_tensors(self, candidate: nn.Module, precision: Precision) -> Iterator[tuple[str, bool]]:
-        """The weights and buffers that a cast to 16 bits, or the run, has left infinite, and whether each came so."""
-        module = self._model.module
-        originals: dict[str, Tensor] = dict(module.named_parameters()) | dict(module.named_buffers())
-        for name, tensor in (*candidate.named_parameters(), *candidate.named_buffers()):
-            is_narrow = is_real(tensor) and tensor.dtype == dtype_of(precision.narrow)
-            if not (is_narrow and tensor.numel() and name in originals and extremes(tensor).isinf().any()):
-                continue
-            # An infinity in fp32 was put there on purpose. One that came in 16 bits is the work of an earlier cast.
-            stored_in = self._model.stored_in
-            came_in_16_bits = (stored_in.bits if stored_in else 8 * originals[name].itemsize) == 16
-            came_infinite = not extremes(originals[name]).isfinite().all()
-            if came_infinite and not came_in_16_bits:
-                continue
-            role = Role.WEIGHT if isinstance(tensor, nn.Parameter) else Role.BUFFER
-            if not infinities_are_mask(summarise(as_array(tensor)).values, name, role, running=True):
-                yield name, came_infinite
 
     def round_only(self, precision: Precision, ops: Sequence[OpRecord], clip: bool) -> Execution:
         workload = fresh(self._workload())

@@ -33,6 +33,7 @@ from numstab_core.backends.torch.precision.hugging_face import is_pretrained
 from numstab_core.backends.torch.recording import TorchRecording
 from numstab_core.backends.torch.structure import numbered_classes, stored_bytes
 from numstab_core.backends.torch.tree import tensors_in
+from numstab_core.backends.torch.weights.infinities import infinite_tensors
 from numstab_core.backends.torch.weights.lazy_tensors import LazyTensor, Placement
 from numstab_core.backends.torch.weights.own_types import (
     input_dtype,
@@ -163,6 +164,9 @@ class TorchModel(BackendModel):
         if precision.model.weights != FP32.name:
             return stored_bytes(self.under(precision).build_module())
         return stored_bytes(self.module, self.stored_in)
+
+    def infinite_tensors(self, precision: Precision) -> dict[str, bool]:
+        return infinite_tensors(self.under(precision).build_module(), precision, self.module, self.stored_in)
 
     def numbered_classes(self) -> dict[str, str]:
         return numbered_classes(self.wide_module)
@@ -333,7 +337,14 @@ def run_watching_peaks(workload: Workload, precision: Precision, device: torch.d
     execution = execute(workload, device, watcher)
     work = watcher.work.total()
     cost = Cost(bytes=stored_bytes(workload.model), work=work, wide_work=work - watcher.work[watcher.narrow])
-    return replace(execution, weight_use=usage.result(), peaks=watcher.peaks, cost=cost)
+    return replace(
+        execution,
+        weight_use=usage.result(),
+        unmeasured=tuple(watcher.unmeasured.values()),
+        peaks=watcher.peaks,
+        is_finite_throughout=watcher.is_finite_throughout,
+        cost=cost,
+    )
 
 
 def generate_under(

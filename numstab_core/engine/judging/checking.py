@@ -10,7 +10,7 @@ from numstab_core.engine.judging.reach import reach_of
 from numstab_core.engine.tracing.op_findings import OpExplainer
 from numstab_core.engine.tracing.op_trace import TracedRun
 from numstab_core.numerics.formats import FP32
-from numstab_core.results.checks import Check
+from numstab_core.results.checks import Check, CheckStatus
 from numstab_core.results.skipped import Skipped
 from numstab_core.results.verdicts import Finding
 from numstab_core.rules import checks
@@ -47,14 +47,17 @@ def conclude(
             about_ops = explainer.all_findings(ranges.blame, output)
         if any(ranges.run.infinite_tensors.values()):
             damage = list(explainer.infinite_tensors())
-        elif _is_its_own_reference(evaluation):
-            doubts = [*doubts, *_doubts_about_an_earlier_cast(evaluation, output)]
     else:
         range_check = ranges
+    is_settled = op_trace or range_check.status == CheckStatus.PASSED
+    if is_settled and not damage and _is_its_own_reference(evaluation):
+        doubts = [*doubts, *_doubts_about_an_earlier_cast(evaluation, output)]
 
     raised = evaluation.first_raised()
     reach = reach_of(evaluation.weight_use) if evaluation.weight_use and not raised else Reach(())
-    unmeasured = (*_unmeasured_outputs(evaluation), *(op_trace.run.unmeasured if op_trace else ()))
+    unmeasured_ops = [op for result in evaluation.results for op in result.unmeasured]
+    unmeasured_ops += op_trace.run.unmeasured if op_trace else ()
+    unmeasured = (*_unmeasured_outputs(evaluation), *dict.fromkeys(unmeasured_ops))
     failed_generation = _generation_findings(evaluation, output)
     reference_format = op_trace.baseline.model.reference_format if op_trace else FP32
     return Judgement(

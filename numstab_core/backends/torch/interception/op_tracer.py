@@ -32,7 +32,6 @@ from numstab_core.engine.ops.op_records import OpRecord
 from numstab_core.engine.precision import Precision
 from numstab_core.numerics.arrays import as_array
 from numstab_core.results.sites import Site
-from numstab_core.results.skipped import Skipped
 
 _ARITHMETIC = op_names.CASTS | op_names.SUMS | {"mul", "div", "outer"}
 _OTHER_EPSILON = 64  # times the reference's constant. The root of fp16's eps is 90 times that of fp32's.
@@ -65,7 +64,6 @@ class OpTracer(UnderPrecision):
     ) -> None:
         super().__init__(precision, device)
         self.records: list[OpRecord] = []
-        self.unmeasured: dict[Site, Skipped] = {}
         self.usage = WeightUsage(candidate.model)
         self._reference, self._wide, self._progress = reference, wide, progress
         self._shapes = {key: kept.shape for key, kept in reference.ops.items()}
@@ -154,8 +152,6 @@ class OpTracer(UnderPrecision):
         with_rounded_weights = value
         if quantised.activations:
             with_rounded_weights = self._at_full_precision(quantised.weights_only).run() if use else exact
-        elif use and self.precision.layers[use.name].inputs:
-            self._leave_out(call.key.site, f"the inputs of {use.name} cannot be rounded there", value.numel())
         record.layer = layer_record(
             self.precision,
             call,
@@ -169,13 +165,6 @@ class OpTracer(UnderPrecision):
     def missed(self, site: Site, result: Any) -> None:
         if any(map(is_real, tensors_in(result))):
             self._leave_out(site, "it runs inside vmap, which hides its values")
-
-    def _leave_out(self, site: Site, reason: str, unknown: int = 0) -> None:
-        """Lists an op as not measured.
-
-        The output still shows what such an op does. Only a failure of ours leaves values `unknown`.
-        """
-        self.unmeasured[site] = Skipped(str(site), reason, unread=unknown)
 
     @contextmanager
     def _measuring(self, call: Call, value: Tensor) -> Iterator[None]:

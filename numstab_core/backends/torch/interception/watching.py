@@ -24,20 +24,44 @@ class PeakWatcher(UnderPrecision):
         super().__init__(precision, device)
         self._usage = usage
         self.peaks: dict[Site, float] = {}  # of results in the format, and of wider ones that overflow
+        self.is_finite_throughout = self.narrow != torch.float32  # so far. A run in fp32 is not checked for that.
         self.work: Counter[torch.dtype] = Counter()  # floating-point operations, by the type of the first operand
 
     def handle(self, call: Call) -> Any:
         self._usage.note(call)
         is_product = call.op in op_names.MATMUL_LIKE and call.operands
         result = self._run_and_count(call) if is_product else super().handle(call)
-        value = call.value(result)
-        if value is None or call.is_view(value) or isinstance(value, LazyTensor):
-            return result
-        if value.dtype == self.narrow and self.narrow != torch.float32:
-            self.peaks[call.key.site] = max(self.peaks.get(call.key.site, 0.0), _peak(value))
-        elif call.op in op_names.OVERFLOWING and value.detach().max() == math.inf:
-            self.peaks[call.key.site] = math.inf  # the reference may overflow there too, so this batch needs a trace
+        value = call.real_or_complex_value(result)
+        if value is not None and not call.is_view(value):
+            self._note(call, value)
         return result
+
+    def missed(self, site: Site, result: Any) -> None:
+        self.is_finite_throughout = False
+
+    def _note(self, call: Call, value: Tensor) -> None:
+        site = call.key.site
+        if isinstance(value, LazyTensor):  # a weight, which is too large to read at each use
+            self.is_finite_throughout &= call.op in op_names.CASTS
+        elif value.is_complex() or value.is_nested:
+            self.is_finite_throughout = False
+        elif value.dtype == self.narrow != torch.float32:
+            low, high = self._extremes(value)
+            self.peaks[site] = max(self.peaks.get(site, 0.0), -low, high)
+        elif self.is_finite_throughout or call.op in op_names.OVERFLOWING:
+            _, high = self._extremes(value)
+            if high == math.inf and call.op in op_names.OVERFLOWING:
+                self.peaks[site] = math.inf  # the reference may overflow there too, so this batch needs a trace
+
+    def _extremes(self, value: Tensor) -> tuple[float, float]:
+        """The lowest and the highest value. NaNs are left out, since they only mark an earlier failure."""
+        value = value.detach() if value.itemsize > 1 else value.detach().float()  # fp8 has no comparisons
+        low, high = map(float, value.aminmax())
+        if math.isfinite(low) and math.isfinite(high):
+            return low, high
+        self.is_finite_throughout = False
+        low, high = map(float, value.nan_to_num(nan=0, posinf=math.inf, neginf=-math.inf).aminmax())
+        return low, high
 
     def _run_and_count(self, call: Call) -> Any:
         if call.op in ("linear", "addmm", "grouped_mm"):  # the counter costs as much as a small one of these
@@ -54,14 +78,6 @@ class PeakWatcher(UnderPrecision):
             work = counter.get_total_flops() or _uncounted_work(call)
         self.work[call.operands[0].dtype] += work
         return result
-
-
-def _peak(value: Tensor) -> float:
-    """The largest magnitude in a tensor. NaNs are left out, since they only mark an earlier failure."""
-    peak = float(value.detach().abs().max())
-    if math.isnan(peak):
-        return float(value.detach().nan_to_num(nan=0, posinf=math.inf, neginf=math.inf).abs().max())
-    return peak
 
 
 def _uncounted_work(call: Call) -> int:

@@ -21,6 +21,8 @@ from numstab_core.backends.torch.weights.lazy_tensors import LazyTensor
 from numstab_core.engine.ops import op_names
 from numstab_core.engine.precision import Precision
 from numstab_core.numerics.formats import FP32, MODEL_FORMATS, TF32
+from numstab_core.results.sites import Site
+from numstab_core.results.skipped import Skipped
 from numstab_core.results.vocabulary import Recipe
 from numstab_core.rules.running.device_notes import Kernel
 
@@ -60,6 +62,7 @@ class UnderPrecision(Interceptor):
         self.device = device
         self.narrow = dtype_of(precision.narrow)
         self.last_kernel: Kernel | None = None  # whose result the last op was given, if the devices differ on it
+        self.unmeasured: dict[Site, Skipped] = {}
         self._emulates_cuda = device.type == "cpu" and precision.model.sums == FP32.name
         # Random numbers are drawn in fp32 everywhere, so that they are the reference's.
         self._widened = op_names.RANDOM
@@ -103,7 +106,18 @@ class UnderPrecision(Interceptor):
 
     def quantised(self, call: Call) -> RoundedCall | None:
         """The call with its quantised operands rounded, or None if it has none."""
-        return self._layers.rounded(call) if self._layers else None
+        rounded = self._layers.rounded(call) if self._layers else None
+        use = rounded.use if rounded and not rounded.activations and call.op != "embedding" else None
+        if use and self.precision.layers[use.name].inputs:
+            self._leave_out(call.key.site, f"the inputs of {use.name} cannot be rounded there", unknown=1)
+        return rounded
+
+    def _leave_out(self, site: Site, reason: str, unknown: int = 0) -> None:
+        """Lists an op as not measured.
+
+        The output still shows what such an op does. Only a failure of ours leaves values `unknown`.
+        """
+        self.unmeasured[site] = Skipped(str(site), reason, unread=unknown)
 
     def handle(self, call: Call) -> Any:
         rounded = self.quantised(call)
