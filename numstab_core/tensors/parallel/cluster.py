@@ -41,7 +41,7 @@ def _as_it_is(value: Any) -> Any:
 class Cluster:
     """A connection to a Dask scheduler, which takes the place of local threads in a scan, or runs models."""
 
-    chunks_per_batch = 16  # a task costs the scheduler about as much as one chunk costs a worker
+    chunks_per_batch = 8  # a task costs the scheduler about one chunk's time, and longer ones end less evenly
 
     def __init__(self, address: str) -> None:
         self._dask = import_extra("distributed", "dask", "A scheduler")

@@ -11,7 +11,7 @@ from numstab_core.backends.torch.interception.layers.sampling import (
     LayerSample,
     LayerSamples,
     VocabularySample,
-    has_vocabulary,
+    thinning,
 )
 from numstab_core.backends.torch.layers.error_feedback import (
     FEWEST_TOKENS,
@@ -96,7 +96,8 @@ def _harms_by_vocabulary(
 def round_with_feedback(layer: Layer, weight: Tensor, samples: LayerSamples, formats: LayerFormats) -> None:
     """Round a layer with error feedback, and store the result in the place that `formats` names."""
     for index, matrix, sample in _matrices(layer, weight, samples):
-        fewer = None if has_vocabulary(layer) else samples.of(layer.weight, index, _ENOUGH_TOKENS)
+        has_too_many = isinstance(sample, LayerSample) and thinning(len(sample.inputs), _ENOUGH_TOKENS) > 1
+        fewer = samples.of(layer.weight, index, _ENOUGH_TOKENS) if has_too_many else sample
         outputs = output_moments(fewer) if isinstance(fewer, LayerSample) else None
         round_matrix(matrix, index, formats, input_moments(sample) if sample else None, outputs)
 

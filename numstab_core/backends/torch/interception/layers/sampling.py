@@ -58,6 +58,11 @@ def sampled_bytes(layer: Layer) -> int:
     return _BYTES_OF_A_VALUE * (inputs + (inputs if has_vocabulary(layer) else outputs))
 
 
+def thinning(tokens: int, about: int) -> int:
+    """One batch in this many is read, where `about` tokens are enough."""
+    return max(round(tokens / about), 1)
+
+
 class _Rows(NamedTuple):
     """Describes the rows that one call of a layer added to its file."""
 
@@ -138,14 +143,12 @@ class LayerSamples:
 
         If it has far more than `about` tokens, only every few batches are read, and they stand for the others too.
         """
-        calls = self._rows.get(name)
+        calls = [call for call in self._rows.get(name, ()) if (call.matrices == matrix).any()]
         if not calls:
             return None
-        counts = [int((call.matrices == matrix).sum()) for call in calls]
-        met = sorted({call.batch for call, count in zip(calls, counts, strict=True) if count})
-        if not met:
-            return None
-        chosen = met[:: max(round(sum(counts) / about), 1)] if about else met
+        met = sorted({call.batch for call in calls})
+        tokens = sum(int((call.matrices == matrix).sum()) for call in calls)
+        chosen = met[:: thinning(tokens, about)] if about else met
         rows, batches = self._read(name, matrix, set(chosen))
         width = calls[0].input_width
         of_each = torch.tensor(self.shares)
