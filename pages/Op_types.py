@@ -41,4 +41,4 @@ st.subheader(f"{measure.title} by {kind}", anchor=False)
 widgets.table(statistics, "statistics")
 
 st.subheader("The worst of each", anchor=False)
-widgets.rows_table(worst_rows(rows, measure).groupby(by).head(3).sort_values(by, kind="stable"), measure, "worst")
+widgets.rows_table(worst_rows(rows, measure).groupby(by).head(3), measure, "worst")

@@ -68,6 +68,10 @@ _CHECK_OF_KIND = {
 _HIDDEN = "It is not settled until the checks above have passed."
 
 
+def is_about_range(finding: Finding) -> bool:
+    return _CHECK_OF_KIND.get(finding.kind) == (CheckName.RANGE, CheckStatus.FAILED)
+
+
 def all_passed(checks: Iterable[Check]) -> bool:
     return all(check.status == CheckStatus.PASSED for check in checks)
 

@@ -57,3 +57,32 @@ def test_any_doubt_is_traced_and_has_the_verdict_of_a_trace(doubt):
     judgement = judged(DOUBTS[doubt])
     assert judgement.op_trace
     assert judgement.verdict == judged(DOUBTS[doubt], explain=True).verdict
+
+
+TABLE = torch.arange(40.0) * 2000  # of which the first 16 fit fp16, and the first 40 do not
+UNSEEN_OVERFLOWS = {
+    "a table that is cast and then cut": lambda x: x + TABLE.to(x.dtype)[: x.shape[1], None] / 1e4,
+    "a table that is cut and then cast": lambda x: x + TABLE[: x.shape[1], None].to(x.dtype) / 1e4,
+}
+
+
+@pytest.mark.parametrize("explain", [False, True])
+@pytest.mark.parametrize("branch", UNSEEN_OVERFLOWS)
+def test_a_constant_that_overflows_on_a_longer_input_is_not_cleared(branch, explain):
+    assert not UNSEEN_OVERFLOWS[branch](torch.zeros(1, 40, 32).half()).isfinite().all()
+    assert judged(WithBranch(UNSEEN_OVERFLOWS[branch]), explain).checks[3].status == "failed"
+
+
+def test_a_write_to_a_cast_that_changes_nothing_leaves_the_trace_its_gradients():
+    judgement = judged(WithBranch(lambda x: x.to(x.dtype).mul_(2) + x), explain=True)
+    assert (judgement.verdict, judgement.op_trace.run.differentiable) == ("safe", True)
+
+
+@pytest.mark.parametrize("explain", [False, True])
+def test_an_op_on_a_list_of_tensors_leaves_a_check_open(explain):
+    def scaled_together(x):
+        tensors = [x.clone(), x.clone()]
+        torch._foreach_mul_(tensors, 1e5)
+        return tensors[1]
+
+    assert judged(WithBranch(scaled_together), explain).checks[2].status == "open"

@@ -176,3 +176,14 @@ def kl(expected, actual):
     """The mean KL between two sets of logits, in plain torch."""
     p, q = expected.double().log_softmax(-1), actual.double().log_softmax(-1)
     return float((p.exp() * (p - q)).sum(-1).mean())
+
+
+def overflowing(folder):
+    """A Llama that is saved in fp32, and whose output in fp16 is NaN."""
+    model = tiny(folder, "llama")
+    with torch.no_grad():
+        model.model.layers[0].mlp.up_proj.weight *= 3e3
+        model.model.layers[0].mlp.gate_proj.weight *= 3e3
+        model.model.layers[0].mlp.down_proj.weight /= 1e5
+    model.save_pretrained(folder)
+    return model

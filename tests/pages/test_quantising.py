@@ -25,7 +25,7 @@ def test_a_size_gives_a_download_that_loads_with_the_error_that_the_page_states(
     assert "with an estimated KL" in text_of(app)
     (made,) = tab_of(press(app, "Quantise and measure")).answer().quantised_models
     assert f"a KL of {made.result.held_out.kl:.3g}" in text_of(visit("Trade_offs", **address_of(app) | {"mb": 0.125}))
-    assert f"which is {made.result.verdict}" in text_of(app)
+    assert f"It is {made.result.verdict}" in text_of(app)
     (file,) = tab_of(app).service.access.paths(made.file)
     zipfile.ZipFile(io.BytesIO(file.read_bytes())).extractall(tmp_path / "out")
     assert file.stat().st_size <= 125_000

@@ -5,6 +5,7 @@ import transformers
 from safetensors.torch import load_file
 
 import numstab_core as ns
+from tests.gguf_files import tiny_models
 from tests.models import tiny
 from tests.pages.driving import (
     EXAMPLE,
@@ -165,6 +166,14 @@ def test_a_model_that_can_be_run_is_weighed_at_its_output_and_measured():
     assert "all arithmetic in fp32: KL" in text_of(press(app, "Measure this mix"))
     assert 1e-3 / 3 < tab_of(app).answer().measured_mixes[0][1].kl < 1e-3 * 3  # the budget
     assert "Load it in fp32, since running the model in fp16 is unsafe" in text_of(app)
+
+
+def test_a_model_that_overflows_as_it_is_stored_is_not_left_as_it_is(tmp_path):
+    tiny_models.overflowing(tmp_path).half().save_pretrained(tmp_path)
+    app = visit("Trade_offs", source=str(tmp_path), runtime="plain PyTorch")
+    assert set(formats_in(app).values()) == {"bf16"}
+    app = settled(app.get_by_key("mix").set_value(["fp16"]).run())
+    assert "running the model in fp16 is unsafe" in text_of(app)
 
 
 def test_saved_results_offer_the_formats_that_they_hold(dump):

@@ -13,6 +13,7 @@ from numstab_core.analyses.diff.modules.module_comparison import compare_modules
 from numstab_core.analyses.diff.modules.rescaled_weights import rescaled_weights
 from numstab_core.analyses.diff.sampler_gap import sampler_gap
 from numstab_core.analyses.diff.several_candidates import rank
+from numstab_core.analyses.trace.as_served import Serving, server_format
 from numstab_core.backends.torch.devices import CPU, parse_device
 from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import RunOptions
@@ -33,7 +34,7 @@ from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.models.sources.model_source import ModelSource
 from numstab_core.models.sources.open_model import open_model
 from numstab_core.models.tasks.registry import OutputOptions
-from numstab_core.numerics.formats import MODEL_FORMATS
+from numstab_core.numerics.formats import FORMATS, FP32, MODEL_FORMATS
 from numstab_core.results.ranking import Ranking
 from numstab_core.results.run import Run
 from numstab_core.results.verdicts import Thresholds
@@ -122,28 +123,51 @@ def _sides_on_a_worker(source: ModelSource | None, options: DiffOptions, model: 
     return Sides(pair.model, lambda precision: pair.running_candidate(), pair.own_files.align)
 
 
-def _diff_pair(pair: ModelPair, source: ModelSource | None, options: DiffOptions, progress: Progress) -> Run:
-    """Judge the candidate against the reference, and then look for the modules or nodes in which the two part."""
-    model, device = pair.model, parse_device(options.device)
+def _evaluated(pair: ModelPair, source: ModelSource | None, options: DiffOptions, progress: Progress) -> Evaluation:
+    model = pair.model
 
     def report(evaluations: list[Evaluation]) -> None:
         done, total = len(evaluations[0].results), len(model.batches)
-        progress(0.4 * done / total, f"Running both on input {done:,} of {total:,}")
+        progress(done / total, f"Running both on input {done:,} of {total:,}")
 
+    with workers_for(model, partial(_sides_on_a_worker, source, options), parse_device(options.device)) as workers:
+        (evaluation,) = evaluate(
+            pair.reference,
+            [pair.running_candidate()],
+            model.task,
+            model.batches,
+            after_batch=report,
+            align=pair.own_files.align,
+            workers=workers,
+        )
+    return evaluation
+
+
+def _serving(pair: ModelPair, source: ModelSource | None, options: DiffOptions, progress: Progress) -> Serving | None:
+    """How a server runs a quantised checkpoint that is being compared in fp32, unless the user has asked for that."""
+    candidate = pair.candidate.executable
+    is_quantised = pair.candidate.quantised_in and not pair.candidate.gguf
+    if not (is_quantised and isinstance(candidate, TorchModel)) or options.format or pair.precision.narrow is not FP32:
+        return None
+
+    def evaluated_in(name: str) -> Evaluation:
+        served = replace(pair, precision=replace(candidate.usual_precision(name), layers=pair.precision.layers))
+        return _evaluated(served, source, replace(options, format=FORMATS[name]), progress)
+
+    return Serving(pair.format, server_format(pair.candidate.unquantised_in), evaluated_in, options.thresholds)
+
+
+def _diff_pair(pair: ModelPair, source: ModelSource | None, options: DiffOptions, progress: Progress) -> Run:
+    """Judge the candidate against the reference, and then look for the modules or nodes in which the two part."""
+    model, device = pair.model, parse_device(options.device)
     with isolated(device), _without_library_warnings(pair):
-        with workers_for(model, partial(_sides_on_a_worker, source, options), device) as workers:
-            (evaluation,) = evaluate(
-                pair.reference,
-                [pair.running_candidate()],
-                model.task,
-                model.batches,
-                after_batch=report,
-                align=pair.own_files.align,
-                workers=workers,
-            )
-        stage = stage_progress(progress, 0.4, 0.6, "Checking the range of the candidate's values")
+        evaluation = _evaluated(pair, source, options, stage_progress(progress, 0, 0.4))
+        stage = stage_progress(progress, 0.4, 0.5, "Checking the range of the candidate's values")
         unread = (*model.unread, *pair.candidate.unread, *pair.own_files.comparison.unread)
         judgement = judge(evaluation, options.thresholds, unread=unread, progress=stage)
+        serving = _serving(pair, source, options, stage_progress(progress, 0.5, 0.6, "As it is served"))
+        if serving:
+            judgement = serving.held_against(judgement)
         judgement = judgement.without_trace()
         if device != CPU:  # modules are compared in fp32 and fp64, many times over, on one batch
             pair = pair.prepared(DIFF_RUN_OPTIONS)

@@ -37,16 +37,20 @@ class Quantisation:
     time: float | None = None  # of an ONNX file, as a share of the original's in fp32
     fp32_nodes: tuple[str, ...] = ()  # of an ONNX file: those that were left out, as other tools' `nodes_to_exclude`
 
+    @property
+    def cause(self) -> str:
+        """Why it is not safe. It is empty if no check has failed."""
+        failures = (check.text for check in self.checks if check.status == CheckStatus.FAILED)
+        return self.held_out.shortfall or " ".join(failures)
+
     def to_json(self) -> str:
         return strict_json(asdict(self))
 
     def text(self, verbose: bool = False) -> str:
         """What was written and measured, as the command prints it. `verbose` adds the notes and each check."""
         text = [f"Wrote {Path(self.destination).name}, and {how_it_ran(self.runtime)}. {headline(self)}"]
-        if self.held_out.shortfall:
-            text.append(f"Cause: {self.held_out.shortfall}")
-        else:  # its figures do not show why
-            text += [f"Cause: {check.text}" for check in self.checks if check.status == CheckStatus.FAILED][:1]
+        if self.cause:
+            text.append(f"Cause: {self.cause}")
         text += lines.table_lines([("format", "layers"), *Counter(self.formats.values()).most_common()])
         text += lines.fp32_node_lines(self.fp32_nodes)
         if verbose:
@@ -79,6 +83,6 @@ def size_sentence(result: Quantisation) -> str:
 def headline(result: Quantisation) -> str:
     missed = "" if result.met else " It misses its budget."
     inputs = "made-up inputs" if result.made_up else "held-out inputs"
-    figures = f"On {inputs} it has {error_text(result.held_out, with_top1=True)}, which is {result.verdict}."
+    figures = f"On {inputs} it has {error_text(result.held_out, with_top1=True)}. It is {result.verdict}."
     time = f" {time_sentence(result.time)}" if result.time else ""
     return f"{size_sentence(result)} {figures}{time}{missed}"

@@ -189,7 +189,7 @@ def quantize_loaded(
             progress=stage_progress(progress, 0.95, 1, "Checking the range of its values"),
         )
         if settings.file_kind is FileKind.FOLDER and chosen.precision.narrow is FP32:  # no server computes in that
-            judgement = Serving(model, chosen.precision, quantizer.data.held_out, thresholds).held_against(judgement)
+            judgement = Serving.of(model, chosen.precision, quantizer.data.held_out, thresholds).held_against(judgement)
         result = _result(written, destination, quantizer, scores, chosen, judgement, scores.in_bytes(budget))
         if not has_estimates:
             result = replace(result, estimate=harm_of(chosen.outcome))
@@ -291,6 +291,7 @@ def _result(
 
     notes = shortfalls(judgement.output)
     notes += [finding.message for finding in judgement.objections]
+    notes += [finding.advice for finding in judgement.objections[:1]]
     notes += scores.notes
     notes += [f"More data could change the verdict: {reason}." for reason in too_little_data(judgement.output)]
     if is_too_slow:

@@ -110,7 +110,7 @@ class Quantizer(ABC):
         if not floor.scored:
             raise NumstabError(
                 f"{self.model.label} gives {floor.status.summary} in {sized.dtype}, before any layer is quantised. "
-                "`numstab trace` finds the cause."
+                "`numstab trace` finds the cause. If that is an overflow in fp16, convert the model to bf16 first."
             )
         notes = list(self.notes)
         if idle:

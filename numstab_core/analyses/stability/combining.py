@@ -39,7 +39,7 @@ _SUMMARIES = {
         metrics=("total", "nan", "inf", "extreme"),
     ),
     "forward": _Summary(
-        "Passes with a finite output: {:.0f}. The output's variance is {:.3g}.",
+        "The output was finite in {:.0f} of the runs. The output's variance is {:.3g}.",
         metrics=("successful_passes", "output_variance"),
     ),
     "activations": _Summary(

@@ -1,6 +1,6 @@
 """Runs quantised layers as a server does, with all the rest of the model in 16 bits."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from msgspec.structs import replace as with_fields
@@ -17,8 +17,8 @@ from numstab_core.engine.precision import Precision, other_16_bit_format
 from numstab_core.engine.quantising.schemes import PRESETS
 from numstab_core.models.sources.cluster_workers import workers_in_fewer_bits
 from numstab_core.models.sources.loaded_model import LoadedModel
-from numstab_core.numerics.formats import MODEL_FORMATS
-from numstab_core.results.checks import CheckName
+from numstab_core.numerics.formats import MODEL_FORMATS, Format
+from numstab_core.results.checks import CheckName, is_about_range
 from numstab_core.results.details import TraceDetails
 from numstab_core.results.run import Run
 from numstab_core.results.verdicts import Finding, Thresholds
@@ -26,31 +26,38 @@ from numstab_core.results.vocabulary import Recipe, Verdict
 from numstab_core.rules.running.serving import AS_SERVED, ServedModel
 
 
+def server_format(stored_in: Format) -> str:
+    """The type that a model is stored in. For fp32, a server may take fp16, which every GPU has."""
+    return stored_in.name if stored_in.name in MODEL_FORMATS else "fp16"
+
+
 @dataclass(frozen=True)
 class Serving:
-    """A model whose layers are `quantised`, and which has been judged with the rest in fp32."""
+    """A model with quantised layers, which has been judged with the rest in fp32."""
 
-    model: LoadedModel
-    quantised: Precision
-    batches: Sequence[Batch]
+    name: str  # that its verdict is filed under
+    format: str  # that a server takes
+    evaluated_in: Callable[[str], Evaluation]  # with the rest in that format
     thresholds: Thresholds
-    workers: Workers | None = None
 
-    @property
-    def format(self) -> str:
-        """The type that the model is stored in. For fp32, a server may take fp16, which every GPU has."""
-        stored_in = self.model.stored_in.name
-        return stored_in if stored_in in MODEL_FORMATS else "fp16"
+    @staticmethod
+    def of(
+        model: LoadedModel,
+        quantised: Precision,
+        batches: Sequence[Batch],
+        thresholds: Thresholds,
+        workers: Workers | None = None,
+    ) -> "Serving":
+        """For a model whose layers numstab rounds itself, as `quantised` says."""
+        reference = model.executable
 
-    def evaluated_in(self, format: str) -> Evaluation:
-        reference, quantised = self.model.executable, self.quantised
-        served = replace(
-            reference.usual_precision(format), layers=quantised.layers, caches=quantised.caches, scheme=quantised.scheme
-        )
-        (evaluation,) = evaluate(
-            reference, [reference.under(served)], self.model.task, self.batches, workers=self.workers
-        )
-        return evaluation
+        def evaluated_in(format: str) -> Evaluation:
+            rest = reference.usual_precision(format)
+            served = replace(rest, layers=quantised.layers, caches=quantised.caches, scheme=quantised.scheme)
+            (evaluation,) = evaluate(reference, [reference.under(served)], model.task, batches, workers=workers)
+            return evaluation
+
+        return Serving(quantised.name, server_format(model.stored_in), evaluated_in, thresholds)
 
     def objection(self, evaluation: Evaluation, verdict_in_fp32: Verdict) -> Finding | None:
         """A finding if the evaluation in the server's format is the worse. It says how the other format does."""
@@ -59,14 +66,18 @@ class Serving:
             return None
         other = other_16_bit_format(self.format)
         other_verdict = judge(self.evaluated_in(other), self.thresholds).verdict
-        return AS_SERVED.choose(ServedModel(self.quantised.name, self.format, verdict, other, other_verdict))
+        return AS_SERVED.choose(ServedModel(self.name, self.format, verdict, other, other_verdict))
 
     def held_against(self, judgement: Judgement) -> Judgement:
-        """The judgement with the rest in fp32, with an objection if the model does worse as it is served."""
+        """The judgement with the rest in fp32, with an objection and any overflow, if it does worse as it is served."""
         if judgement.verdict is Verdict.UNSAFE:
             return judgement
-        objection = self.objection(self.evaluated_in(self.format), judgement.verdict)
-        return judgement.with_findings(objection) if objection else judgement
+        evaluation = self.evaluated_in(self.format)
+        objection = self.objection(evaluation, judgement.verdict)
+        if objection is None:
+            return judgement
+        causes = filter(is_about_range, judge(evaluation, self.thresholds, explain=True).objections)
+        return judgement.with_findings(objection, *(replace(cause, format=self.name) for cause in causes))
 
 
 def with_serving(
@@ -80,7 +91,7 @@ def with_serving(
     if run.verdict == Verdict.UNSAFE or scheme.asked.scheme.name not in PRESETS or reference.is_graph:
         return run
     with workers_in_fewer_bits(model, reference, run_options) as workers:
-        serving = Serving(model, scheme.precision, model.batches, run.thresholds, workers)
+        serving = Serving.of(model, scheme.precision, model.batches, run.thresholds, workers)
         progress(0.9, f"as it is served, in {serving.format}")
         evaluation = serving.evaluated_in(serving.format)
         objection = serving.objection(evaluation, Verdict(run.verdict))

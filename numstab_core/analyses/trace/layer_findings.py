@@ -151,7 +151,7 @@ class LayerExplainer:
         pattern = layer.name.removesuffix(".weight")
         options = self._calibrated.asked
         kept = replace(self._calibrated, asked=replace(options, keep=(*options.keep, pattern)))
-        return f"Leaving it unquantised, with --keep {pattern},", kept.precision
+        return f"Leaving this layer unquantised, with --keep {pattern},", kept.precision
 
     def _wider_weights(self) -> list[_Change]:
         """Give the worst layers' weights a wider format, or none. Empty if that is `_layer_unquantised` again."""

@@ -41,7 +41,7 @@ def group_chart(rows: pd.DataFrame, measure: Measure, by: str, thresholds: Thres
 
     worst = worst_points(rows, measure, ["format", by])
     at_the_bad_end = statistics["max"].max() if measure.higher_is_worse else statistics["min"].min()
-    x = capped(worst["value"].where(worst["value"].abs() < float("inf"), at_the_bad_end), measure)[0]
+    x = capped(worst["row_value"].where(worst["row_value"].abs() < float("inf"), at_the_bad_end), measure)[0]
     figure.add_traces(mark_traces(worst.assign(x=x, y=lanes), set()), rows=1, cols=1)
     limits = measure.limit(worst, thresholds)
     if limits is not None and limits.nunique() == 1:

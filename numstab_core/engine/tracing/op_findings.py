@@ -18,6 +18,7 @@ from numstab_core.results.vocabulary import Severity, Status
 from numstab_core.rules.outputs import ALWAYS_SHOWN_KINDS, OUTPUT, OutputCase, failure_text, verdict_by_error_size
 from numstab_core.rules.running.device_notes import with_device_note
 from numstab_core.rules.running.ops import (
+    CAST_TABLE,
     CONCEALED_OVERFLOW,
     DRIFT,
     FUSED_SCORES,
@@ -139,7 +140,18 @@ class OpExplainer(CauseExplainer):
 
     def _near_overflows(self, output: OutputCase) -> list[Finding]:
         """The overflows that the output hardly shows, and the ops that come close to one."""
-        return [*self._concealed_overflows(output), *self._low_headroom(output), *self._growing_peaks()]
+        return [
+            *self._concealed_overflows(output),
+            *self._cast_tables(output),
+            *self._low_headroom(output),
+            *self._growing_peaks(),
+        ]
+
+    def _cast_tables(self, output: OutputCase) -> Iterator[Finding]:
+        """The casts that make part of a constant tensor infinite. One that only falls to -inf is taken for a mask."""
+        casts = (op for op in self.run.ops if op.function in op_names.CASTS and not op.inputs and op.sensitive)
+        for op, *_ in by_site(op for op in casts if op.own.overflow and op.values.positive_inf).values():
+            yield CAST_TABLE.choose(OpPeak(**self._fields_of(op), peak=op.own.peak, thresholds=output.thresholds))
 
     def _growing_peaks(self) -> Iterator[Finding]:
         """The op that is on course to overflow at the smallest size, in each module that has one."""

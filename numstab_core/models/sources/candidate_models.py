@@ -67,6 +67,7 @@ class CandidateModel:
     processors: Processors = field(default_factory=Processors)  # its own config and files, as far as it has any
     gguf: GgufContents | None = None  # if it is a GGUF file
     size: int | None = None  # of its files of weights, in bytes
+    unquantised_in: Format = FP32  # of a quantised checkpoint, the format of most of what is not
 
 
 def open_candidate(
@@ -156,6 +157,7 @@ def _stored_candidate(
         unread=(*decoded.unread, *not_run),
         processors=Processors(decoded.model.config, folder, label),
         size=size,
+        unquantised_in=_unquantised_format(stored.checkpoints[-1]),
     )
 
 
@@ -201,9 +203,12 @@ def _size_of(checkpoint: Checkpoint) -> int:
 
 def _stored_format(checkpoint: Checkpoint) -> Format:
     """The 16-bit format that holds most of the values of a checkpoint which is not quantised, or else fp32."""
-    tensors = checkpoint.tensors.values()
-    if any(tensor.quantised for tensor in tensors):
-        return FP32
+    is_quantised = any(tensor.quantised for tensor in checkpoint.tensors.values())
+    return FP32 if is_quantised else _unquantised_format(checkpoint)
+
+
+def _unquantised_format(checkpoint: Checkpoint) -> Format:
+    tensors = [tensor for tensor in checkpoint.tensors.values() if not tensor.quantised]
     formats = (FP32, *(FORMATS[name] for name in MODEL_FORMATS))
     return max(formats, key=lambda format: sum(tensor.size for tensor in tensors if tensor.format is format))
 

@@ -23,7 +23,7 @@ _ROUNDED_BY_RECIPE = {
 }
 # A few words for each kind of finding whose own name would not do.
 _REASONS = {
-    "as_served": "worse as served",
+    "as_served": "fails in 16 bits",
     "coarse": "too coarse",
     "constant": "a constant",
     "divergence": "output error",

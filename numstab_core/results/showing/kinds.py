@@ -144,7 +144,7 @@ def _compare_headline(run: Run) -> str:
     if details.output:
         inputs = _MADE_UP if details.made_up else ""
         cause = divergence
-        if not divergence and (worst is None or worst.kind in _OF_ROUNDING):
+        if not divergence and all(finding.kind in _OF_ROUNDING for finding in serious):
             cause = "Only rounding sets them apart."
         return f"The candidate is {run.verdict}{inputs}. {cause}".strip()
     if worst is None:

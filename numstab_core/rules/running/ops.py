@@ -225,6 +225,20 @@ def headroom(op: OpPeak) -> FindingText:
     )
 
 
+CAST_TABLE: RuleTable[OpPeak] = RuleTable()  # the cast of a tensor that no op has made, whose overflow did no harm
+
+
+@CAST_TABLE.rule(
+    "constant", Severity.RISKY, when=lambda op: True, basis="Other inputs may use those values, though these did not."
+)
+def overflowing_table(op: OpPeak) -> FindingText:
+    return FindingText(
+        f"{op.site} casts a tensor that reaches {_magnitude_text(op.peak)}, past {op.limit}. These inputs use none of "
+        "the values that become infinite, but others may.",
+        "Keep that tensor in fp32 until its values are small, or scale it down.",
+    )
+
+
 UNLIMITED_GROWTH = 4  # times the largest input, which has to work if the model declares no limit of its own
 LEAST_GROWTH_EXPONENT = 0.25  # the largest of some random values grows more slowly than this power of their number
 

@@ -131,6 +131,13 @@ def format_costs(table: pd.DataFrame, formats: Collection[str], sensitivity: Sen
     return replace(costs, basis="kl" if sensitivity.logits else "output")
 
 
+def changed_wherever_possible(costs: FormatCosts, format: str) -> FormatCosts:
+    """The costs, where no tensor that can take this format may stay as it is."""
+    offered = costs.offered.copy()
+    offered[:, 0] &= ~offered[:, costs.formats.index(format)]
+    return replace(costs, offered=offered)
+
+
 def with_rest(costs: FormatCosts, size: int, error: float = 0.0) -> FormatCosts:
     """The costs with a last row for REST, which can only stay as it is."""
     is_keep = np.arange(len(costs.formats)) == 0

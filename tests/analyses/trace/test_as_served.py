@@ -61,12 +61,7 @@ def test_a_scheme_that_is_risky_in_fp32_is_run_in_16_bits_too():
 @pytest.fixture
 def overflowing_folder(tmp_path):
     """A language model in fp32, whose output in fp16 is NaN."""
-    model = tiny_models.tiny(tmp_path / "model", "llama")
-    with torch.no_grad():
-        model.model.layers[0].mlp.up_proj.weight *= 3e3
-        model.model.layers[0].mlp.gate_proj.weight *= 3e3
-        model.model.layers[0].mlp.down_proj.weight /= 1e5
-    model.save_pretrained(tmp_path / "model")
+    model = tiny_models.overflowing(tmp_path / "model")
     assert not model.half()(**TOKENS[0]).logits.isfinite().all()
     return tmp_path / "model"
 
@@ -86,16 +81,31 @@ def test_a_scan_whose_model_overflows_does_not_pass_the_check_of_its_output(over
     assert [check.status for check in checks[3:]] == ["failed", "open", "open"]
 
 
+def stored_as(folder, dtype):
+    AutoModelForCausalLM.from_pretrained(folder).to(dtype).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 @pytest.mark.parametrize("formats", [("fp16", "int8:channel", "Q8_0"), ("int8:channel", "Q8_0")])
-def test_a_scan_clears_no_quantised_format_of_a_model_that_overflows_as_it_is_stored(overflowing_folder, formats):
-    AutoModelForCausalLM.from_pretrained(overflowing_folder).half().save_pretrained(overflowing_folder)
-    answer = handlers.answer(OpenRequest(SourceSpec(str(overflowing_folder))), ACCESS, silent)
+def test_a_scan_clears_no_quantised_format_of_a_model_that_overflows_as_served(overflowing_folder, formats, dtype):
+    answer = handlers.answer(OpenRequest(SourceSpec(str(stored_as(overflowing_folder, dtype)))), ACCESS, silent)
     for step in (ScanMoreFormats(("Q8_0",)), MeasureSensitivity(formats, formats)):
         answer = handlers.follow_up(answer, step, ACCESS, silent)
     run = view_of(answer, "model", formats).run
     (served,) = (finding for finding in run.findings if finding.kind == "as_served")
     assert (served.format, run.verdicts["int8:channel"]) == ("int8:channel", "unsafe")
     assert "--format bf16" in served.advice
+    assert view_of(answer, "model", ["int8:channel"]).run.checks[3].status == "failed"
+
+
+@pytest.mark.parametrize(("dtype", "is_finite"), [(torch.float16, False), (torch.bfloat16, True)])
+def test_diff_runs_a_quantised_checkpoint_as_it_loads(overflowing_folder, tmp_path, dtype, is_finite):
+    ns.convert(stored_as(overflowing_folder, dtype), tmp_path / "out", "int8:channel")
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "out")(**TOKENS[0]).logits.isfinite().all() == is_finite
+    run = ns.diff(overflowing_folder, tmp_path / "out", TOKENS)
+    assert (run.verdict != "unsafe", run.checks[3].status == "passed") == (is_finite, is_finite)
+    assert ns.diff(overflowing_folder, tmp_path / "out", TOKENS, format="fp32").verdict == "safe"
 
 
 def test_it_is_unsafe_if_neither_type_holds():

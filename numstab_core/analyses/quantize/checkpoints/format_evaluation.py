@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from numstab_core.analyses.quantize.checkpoints.parameter_matching import parameter_names
-from numstab_core.analyses.trace.as_served import Serving
+from numstab_core.analyses.trace.as_served import Serving, server_format
 from numstab_core.analyses.trace.calibration import SchemeOptions, calibrate_schemes, candidate_of
 from numstab_core.analyses.trace.candidates import trace_each
 from numstab_core.backends.torch.devices import CPU
@@ -16,7 +16,6 @@ from numstab_core.engine.judge import judge
 from numstab_core.engine.precision import Precision
 from numstab_core.files.sources.checkpoint import Checkpoint
 from numstab_core.models.sources.loaded_model import LoadedModel
-from numstab_core.numerics.formats import MODEL_FORMATS
 from numstab_core.numerics.scaled.targets import GGML_FORMATS
 from numstab_core.results.details import OutputScore, TraceDetails
 from numstab_core.results.verdicts import Thresholds, verdict_of
@@ -47,15 +46,14 @@ def try_formats(
     if schemes:
         stage = stage_progress(progress, share_of_casts, 1)
         with isolated(CPU):
-            results |= _try_schemes(model, checkpoint, schemes, harms, _may_fail_as_stored(model, results), stage)
+            results |= _try_schemes(model, checkpoint, schemes, harms, _may_fail_as_served(model, results), stage)
     return results
 
 
-def _may_fail_as_stored(model: LoadedModel, results: Mapping[str, FormatResult]) -> bool:
-    """Whether it is stored in 16 bits, which all that is not quantised would stay in, and may be unsafe in those."""
-    format = model.stored_in.name
-    is_cleared = format in results and verdict_of(results[format].findings) is not Verdict.UNSAFE
-    return format in MODEL_FORMATS and not is_cleared
+def _may_fail_as_served(model: LoadedModel, results: Mapping[str, FormatResult]) -> bool:
+    """Whether the model may be unsafe in the type in which a server would compute all that is not quantised."""
+    result = results.get(server_format(model.stored_in))
+    return result is None or verdict_of(result.findings) is Verdict.UNSAFE
 
 
 def _try_schemes(
@@ -78,7 +76,7 @@ def _try_schemes(
         judgement = judge(evaluation, Thresholds(), unread=model.unread)
         is_for_llama_cpp = format in GGML_FORMATS  # which computes the rest in fp32
         if also_as_served and not is_for_llama_cpp:
-            judgement = Serving(model, precision, model.batches, Thresholds()).held_against(judgement)
+            judgement = Serving.of(model, precision, model.batches, Thresholds()).held_against(judgement)
         left_wide = tuple(stored for stored, name in names.items() if name not in precision.layers)
         rounded_harms = {name: harm for name, harm in harms.items() if name not in left_wide}
         findings = (*ROUNDED.findings(Rounded(judgement.output, rounded_harms)), *judgement.objections)

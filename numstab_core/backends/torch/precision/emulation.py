@@ -126,6 +126,8 @@ class UnderPrecision(Interceptor):
     def execute(self, call: Call) -> Any:
         """Runs a call whose quantised operands are rounded already, and sets `last_kernel`."""
         self.last_kernel = None
+        if call.op.startswith("foreach_") and self.narrow != torch.float32:
+            self._leave_out(call.key.site, "it works on a list of tensors at once", unknown=1)
         if self.device.type != "cpu" and call.op not in self._widened:
             return call.run()
         autocast_dtype = self.autocast_dtype

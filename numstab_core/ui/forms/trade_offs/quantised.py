@@ -121,6 +121,8 @@ class QuantisedPlanner:
             sentence += f" It has {format_counts(result.formats.values(), 'layer')}."
             if result.held_out.shortfall:
                 sentence += f"  \n**Why:** {plain(result.held_out.shortfall)} A larger budget may mend that.  \n"
+            elif result.cause:
+                sentence += f"  \n**Why:** {plain(result.cause)}  \n"
         else:
             point = (mix.bytes, mix.error)
             limit = budgets.limit_of(search.costs, self._view.run.thresholds)

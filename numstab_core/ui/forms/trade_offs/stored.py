@@ -7,6 +7,7 @@ import streamlit as st
 
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.phrases import size_text
+from numstab_core.engine.precision import other_16_bit_format
 from numstab_core.numerics.formats import MODEL_FORMATS
 from numstab_core.results.outputs.outcome import OutputFigures
 from numstab_core.results.showing.columns import label_of, labelled
@@ -25,7 +26,14 @@ from numstab_core.service.viewing import (
 )
 from numstab_core.tensors.converting.format_patterns import KEEP
 from numstab_core.tensors.converting.mix_search import MixSearch, formats_needed, parse_pins, search_mixes
-from numstab_core.tensors.converting.tradeoffs import REST, Sensitivity, as_written, choice_table, format_costs
+from numstab_core.tensors.converting.tradeoffs import (
+    REST,
+    Sensitivity,
+    as_written,
+    changed_wherever_possible,
+    choice_table,
+    format_costs,
+)
 from numstab_core.ui.forms.trade_offs import budget as budgets
 from numstab_core.ui.forms.trade_offs.budget import ChosenBudget
 from numstab_core.ui.forms.trade_offs.planner import Proposal, estimate_sentence, format_counts, written_sizes_of
@@ -54,6 +62,7 @@ class StoredPlanner:
         self._is_by_output = False
         self._sensitivity: Sensitivity | None = None
         self._can_write = view.has_tensors
+        self._stored_in = str(at_step(view.run.table).nlargest(1, "count")["reference"].iloc[0])
 
     def choose_settings(self) -> None:
         view = self._view
@@ -96,6 +105,9 @@ class StoredPlanner:
             self._sensitivity = view.answer.sensitivity.estimates
         formats = [name for name in wanted if name in view.full_run.verdicts]
         costs = format_costs(view.full_run.table, formats, self._sensitivity)
+        if self._stored_in in MODEL_FORMATS and running_verdict(view.answer, self._stored_in) is Verdict.UNSAFE:
+            other = other_16_bit_format(self._stored_in)
+            costs = changed_wherever_possible(costs, other) if other in self._mix_from else costs
         other_bytes = 0
         try:
             if view.has_tensors:
@@ -148,12 +160,13 @@ class StoredPlanner:
 
     def _warnings_of_running(self, formats: dict[str, str]) -> list[str]:
         """A mix only rounds weights, but a loader computes in the type that it finds them in."""
+        written = {self._stored_in if format == KEEP else format for format in formats.values()}
         warnings = []
         for format in MODEL_FORMATS:
             verdict = running_verdict(self._view.answer, format)
             if format in formats.values() and verdict is None:
                 warnings.append(f"This only stores values in {format}. No model has been run in it.")
-            elif format in formats.values() and verdict != Verdict.SAFE:
+            elif format in written and verdict not in (None, Verdict.SAFE):
                 warnings.append(f"**Load it in fp32, since running the model in {format} is {verdict}.** See Fix.")
         return warnings
 

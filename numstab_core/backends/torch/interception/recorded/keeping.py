@@ -4,6 +4,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeGuard
 
 import torch
@@ -22,6 +23,19 @@ from numstab_core.engine.ops import op_names
 from numstab_core.engine.ops.op_records import OpKey
 
 _PLAIN = (Tensor, int, float, str, type(None))
+
+
+class _JoinTheGraph(torch.autograd.Function):
+    """Puts a tensor into the graph in its own memory, as the result of a cast that changes nothing has to be."""
+
+    @staticmethod
+    def forward(context: Any, tensor: Tensor, _zero: Tensor) -> Tensor:
+        context.mark_dirty(tensor)  # so that it is no view, which could not be written to
+        return tensor
+
+    @staticmethod
+    def backward(_context: Any, *_gradients: Tensor) -> tuple[None, None]:
+        return None, None
 
 
 class ValueKeeper(Interceptor):
@@ -74,8 +88,8 @@ class ValueKeeper(Interceptor):
             if value is None or (call.is_view(value) and call.op not in op_names.CASTS):
                 return result
             is_weight = isinstance(value, LazyTensor) and call.op in op_names.CASTS
-            if self._differentiate and not value.requires_grad and not call.is_view(value) and not is_weight:
-                result = call.with_value(result, lambda tensor: tensor + self._zero)
+            if self._differentiate and not value.requires_grad and not is_weight:
+                result = call.with_value(result, partial(self._in_the_graph, call))
                 value = call.real_or_complex_value(result)
                 assert value is not None
         if not self.needs(call):
@@ -86,6 +100,15 @@ class ValueKeeper(Interceptor):
         if self.block:
             self.block.keys.add(call.key)
         return result
+
+    def _in_the_graph(self, call: Call, result: Tensor) -> Tensor:
+        """The op's result, such that it gets a gradient. Without one, it would seem not to reach the output."""
+        if not call.is_view(result):
+            return result + self._zero
+        if _only_moves(call):
+            return result
+        joined: Tensor = _JoinTheGraph.apply(result.detach(), self._zero)  # type: ignore[no-untyped-call]
+        return joined
 
     def needs(self, call: Call) -> bool:
         """Whether an op's result and its gradient are kept. A tracer needs them all."""
@@ -139,6 +162,12 @@ class ValueKeeper(Interceptor):
             block.release()
         self.blocks.append(block)
         return result
+
+
+def _only_moves(call: Call) -> bool:
+    """Whether it is a `to` that names no type, neither directly nor by another tensor."""
+    names_a_type = any(isinstance(value, torch.dtype) for value in (*call.args, *call.kwargs.values()))
+    return call.op == "to" and len(call.sources) == 1 and not names_a_type
 
 
 def _asks_for_whole_numbers(call: Call) -> bool:
