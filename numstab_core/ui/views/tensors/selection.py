@@ -6,6 +6,7 @@ import pandas as pd
 import streamlit as st
 
 from numstab_core.numerics.formats import MODEL_FORMATS
+from numstab_core.results.details import TraceDetails
 from numstab_core.results.run import Run
 from numstab_core.results.showing.kinds import presentation
 from numstab_core.results.showing.shown_measures import MEASURES, Measure, measures_of, telling_measure
@@ -66,8 +67,8 @@ def _with_blame(table: pd.DataFrame, findings: tuple[Finding, ...]) -> pd.DataFr
 def choose_measure(key: str, run: Run, rows: pd.DataFrame, for_a_trace: str = "share") -> Measure:
     """Draw the choice of a measure for these rows. `for_a_trace` is the one that the page opens a trace on."""
     usual = presentation(run).measure or telling_measure(rows, run.thresholds)
-    if run.kind == RunKind.TRACE:
-        usual = MEASURES[for_a_trace]
+    if run.kind == RunKind.TRACE:  # a quantised layer is judged by its share alone
+        usual = MEASURES["share" if TraceDetails.of(run).scheme else for_a_trace]
     return widgets.choose_measure(key, measures_of(rows, usual.key))
 
 
