@@ -110,7 +110,7 @@ class HoldsTensors(Protocol):
     """A model at full precision whose weights and buffers can be checked without a trace."""
 
     def infinite_tensors(self, precision: Precision) -> Mapping[str, bool]:
-        """What a trace under this precision would give under that name."""
+        """The weights and buffers that are infinite under this precision, each with whether it came so."""
 
 
 @runtime_checkable

@@ -124,6 +124,7 @@ def _sides_on_a_worker(source: ModelSource | None, options: DiffOptions, model: 
 
 
 def _evaluated(pair: ModelPair, source: ModelSource | None, options: DiffOptions, progress: Progress) -> Evaluation:
+    """Run both models on every input, here or on the cluster, and score the candidate."""
     model = pair.model
 
     def report(evaluations: list[Evaluation]) -> None:

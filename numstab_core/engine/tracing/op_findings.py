@@ -17,10 +17,10 @@ from numstab_core.results.verdicts import Finding, worst_first
 from numstab_core.results.vocabulary import Severity, Status
 from numstab_core.rules.outputs import ALWAYS_SHOWN_KINDS, OUTPUT, OutputCase, failure_text, verdict_by_error_size
 from numstab_core.rules.running.device_notes import with_device_note
+from numstab_core.rules.running.op_failures import DRIFT, RAISING, RaisingOp, UnexplainedDivergence, without_a_culprit
 from numstab_core.rules.running.ops import (
     CAST_TABLE,
     CONCEALED_OVERFLOW,
-    DRIFT,
     FUSED_SCORES,
     GROWTH,
     INFINITE_TENSOR,
@@ -29,7 +29,6 @@ from numstab_core.rules.running.ops import (
     LOST_EPSILON,
     OVERFLOW,
     PEAK,
-    RAISING,
     ConcealedOverflow,
     GrowingPeak,
     InfiniteTensor,
@@ -38,9 +37,6 @@ from numstab_core.rules.running.ops import (
     LostEpsilon,
     OpPeak,
     Overflow,
-    RaisingOp,
-    UnexplainedDivergence,
-    without_a_culprit,
 )
 
 

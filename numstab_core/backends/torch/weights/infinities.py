@@ -16,7 +16,7 @@ from numstab_core.results.vocabulary import Role
 def infinite_tensors(
     candidate: nn.Module, precision: Precision, original: nn.Module, stored_in: Format | None
 ) -> dict[str, bool]:
-    """Those that a cast, or the candidate's run, has left infinite, each with whether the original had it so."""
+    """The weights and buffers that a cast or a run has left infinite, each with whether the original had it so."""
     originals: dict[str, Tensor] = dict(original.named_parameters()) | dict(original.named_buffers())
     found = {}
     for name, tensor in (*candidate.named_parameters(), *candidate.named_buffers()):

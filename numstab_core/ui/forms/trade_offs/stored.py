@@ -62,7 +62,8 @@ class StoredPlanner:
         self._is_by_output = False
         self._sensitivity: Sensitivity | None = None
         self._can_write = view.has_tensors
-        self._stored_in = str(at_step(view.run.table).nlargest(1, "count")["reference"].iloc[0])
+        largest_tensor = at_step(view.run.table).nlargest(1, "count").iloc[0]
+        self._largest_name, self._stored_in = str(largest_tensor["name"]), str(largest_tensor["reference"])
 
     def choose_settings(self) -> None:
         view = self._view
@@ -76,10 +77,9 @@ class StoredPlanner:
                     widgets.choose_one("Measure the error at the", "basis", ("output", "weights")) == "output"
                 )
         with right:
-            largest_tensor = at_step(view.run.table).nlargest(1, "count")["name"].iloc[0]
             options = linked("pins", "", owner=(subject_of(view.answer.request), view.variant))
             label = "Pins: a name or a pattern, and its format"
-            text = st.text_area(label, placeholder=f"{largest_tensor} = {KEEP}", height=110, **options)
+            text = st.text_area(label, placeholder=f"{self._largest_name} = {KEEP}", height=110, **options)
         pins, self._problems = parse_pins(str(text).splitlines())
         for pattern, format in pins.items():
             if format in (KEEP, "fp32", *self._offered):
