@@ -47,7 +47,7 @@ findings.findings(run)
 if diffusion.details_of(run).steps:
     st.subheader("Denoising steps", anchor=False)
     diffusion.steps(run)
-if len(run.table):  # else it raised in its first op, or its layers are still being traced
+if len(run.table):  # else it raised in its first op, or its ops are still being traced
     trace_ops.where_it_loses(run)
 trace_inputs.inputs_and_tokens(run)
 overview.table(rows)

@@ -9,7 +9,7 @@ from numstab_core.base.progress import Progress, silent, stage_progress
 from numstab_core.engine.evaluate import BatchResult, Evaluation, evaluate
 from numstab_core.engine.executable import Executable, Traceable
 from numstab_core.engine.judging.checking import conclude
-from numstab_core.engine.judging.growth import Growth, growing_past, has_less_range
+from numstab_core.engine.judging.growth import Growth, growing_in, has_less_range
 from numstab_core.engine.judging.judgement import Judgement, OpTrace
 from numstab_core.engine.judging.plain_ranges import range_without_a_trace
 from numstab_core.engine.tracing.blame import Blame, assign_blame, harmful_overflows
@@ -85,6 +85,23 @@ def judge(
         return conclude(judgement.evaluation, judgement.output, unread, judgement.op_trace, explain, doubts)
 
 
+def judge_if_plainly_sound(
+    evaluation: Evaluation, thresholds: Thresholds, unread: Sequence[Skipped]
+) -> Judgement | None:
+    """What `judge` gives, if neither the output nor any op's range leaves anything to explain. Otherwise None."""
+    output = OutputCase(evaluation.outcome(), thresholds, evaluation.candidate.precision.name)
+    if OUTPUT.verdict(output) is not Verdict.SAFE:
+        return None
+    return _without_a_trace(evaluation, evaluation.candidate.traceable, output, unread)
+
+
+def _without_a_trace(
+    evaluation: Evaluation, model: Traceable | None, output: OutputCase, unread: Sequence[Skipped]
+) -> Judgement | None:
+    range_check = range_without_a_trace(evaluation, model, output.thresholds)
+    return conclude(evaluation, output, unread, range_check) if range_check else None
+
+
 def verdict_so_far(evaluation: Evaluation, thresholds: Thresholds) -> Verdict:
     """What the output alone says of an evaluation that is still running. The judge may yet find it worse."""
     return OUTPUT.verdict(OutputCase(evaluation.outcome(), thresholds, evaluation.candidate.precision.name))
@@ -126,9 +143,9 @@ class _Judging:
             if OUTPUT.verdict(output) is Verdict.UNSAFE:
                 reason = "the output has failed already. A trace would tell"
                 return conclude(evaluation, output, self.unread, checks.range_not_traced(reason))
-            range_check = range_without_a_trace(evaluation, model, self.thresholds)
-            if range_check:
-                return conclude(evaluation, output, self.unread, range_check)
+            judgement = _without_a_trace(evaluation, model, output, self.unread)
+            if judgement:
+                return judgement
         if model is None:
             return self._with_unknown_ranges(evaluation, output, "its ops cannot be seen")
         focus = self._focus_for(output)
@@ -200,4 +217,4 @@ def _growths(evaluation: Evaluation, run: TracedRun) -> list[Growth]:
     if not has_less_range(format):
         return []
     peaks = {site: run.own_peak(op) for site, op in run.counted_sites().items()}
-    return growing_past(format.largest, evaluation.candidate, evaluation.task, evaluation.batches, peaks)
+    return growing_in(evaluation, peaks)

@@ -239,7 +239,6 @@ class SchemeDetails(Record, frozen=True):
     keep: list[str]
     shares: dict[str, float]  # of the output's error, under "weights", "activations" and "kv_cache"
     layers_to_keep: list[str] = []  # unquantised, so that the output holds on the traced inputs
-    awaits_blame: bool = False  # the dashboard has judged it, and traces its layers only once it is shown
 
 
 class ModelSize(Record, frozen=True):
@@ -276,6 +275,7 @@ class TraceDetails(Details, frozen=True):
     size: ModelSize | None = None
     neighbourhood: Neighbourhood | None = None
     diffusion: DiffusionDetails | None = None
+    awaits_blame: bool = False  # the dashboard has judged it, and traces its ops only once it is shown
 
 
 class TrackerDetails(Details, frozen=True):

@@ -28,6 +28,7 @@ _JOB_VERBS = {
     requests.ConvertMix: "Converting",
     requests.ScoreLayers: "Scoring the layers of",
     requests.QuantiseToBudget: "Quantising",
+    requests.TraceRecipe: "Tracing the ops of",
     requests.TraceSchemes: "Trying quantised schemes on",
     requests.WriteFix: "Writing a fix for",
 }

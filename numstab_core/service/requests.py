@@ -15,6 +15,7 @@ from numstab_core.analyses.quantize.quantize_options import QuantizeSettings
 from numstab_core.examples.catalogue import EXAMPLES
 from numstab_core.files.sources import hub
 from numstab_core.files.sources.file_versions import FileVersions
+from numstab_core.results.vocabulary import Recipe
 from numstab_core.tensors.scanning.error_map import MatrixWindow
 
 
@@ -215,6 +216,13 @@ class QuantiseToBudget(RequestPart, frozen=True):
     destination: Upload  # an empty one
 
 
+class TraceRecipe(RequestPart, frozen=True):
+    """Trace the ops of a recipe that has only its verdicts in a model's run."""
+
+    recipe: Recipe
+    formats: tuple[str, ...]
+
+
 class TraceSchemes(RequestPart, frozen=True):
     """Add a trace under each of these quantised schemes to a model's run."""
 
@@ -239,6 +247,7 @@ FollowUp = (
     | ConvertMix
     | ScoreLayers
     | QuantiseToBudget
+    | TraceRecipe
     | TraceSchemes
     | WriteFix
 )

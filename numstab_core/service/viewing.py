@@ -28,6 +28,7 @@ from numstab_core.service.requests import (
     MeasureSensitivity,
     OpenRequest,
     ScanMoreFormats,
+    TraceRecipe,
     TraceRequest,
     TraceSchemes,
 )
@@ -181,15 +182,19 @@ def missing_schemes(answer: Answer) -> FollowUp | None:
 
 
 def awaits_blame(run: Run) -> bool:
-    """Whether the run is of a scheme that has its verdict, and whose layers have not been traced."""
-    scheme = TraceDetails.of(run).scheme if run.kind == RunKind.TRACE else None
-    return scheme is not None and scheme.awaits_blame
+    """Whether the run has its verdict, and its ops have not been traced."""
+    return run.kind == RunKind.TRACE and TraceDetails.of(run).awaits_blame
 
 
 def missing_blame(view: View) -> FollowUp | None:
-    """The follow-up that traces the layers of the scheme that is shown, if they have not been."""
-    is_of_a_model = isinstance(view.answer.request, TraceRequest)
-    return TraceSchemes((view.variant,)) if is_of_a_model and awaits_blame(view.run) else None
+    """The follow-up that traces what is shown, if it has not been. A recipe's formats are drawn side by side."""
+    if not (isinstance(view.answer.request, TraceRequest) and awaits_blame(view.run)):
+        return None
+    details = TraceDetails.of(view.run)
+    if details.scheme:
+        return TraceSchemes((view.variant,))
+    waiting = (row for row in rows_of(view) if awaits_blame(view.answer.runs[row.name]))
+    return TraceRecipe(details.recipe, tuple(row.format for row in waiting if row.recipe is details.recipe))
 
 
 def traces_schemes_unasked(answer: Answer) -> bool:

@@ -98,8 +98,8 @@ def _offer_follow_ups(view: View, formats: list[str], runs_model: bool) -> None:
         return
     blame = missing_blame(view)
     if blame:
-        why = plain(f"{view.variant} has its verdict, but its layers have not been traced.")
-        status.offer(view.answer, blame, "Trace its layers", unasked=True, why=why)
+        why = plain(f"{view.variant} has its verdict, but its ops have not been traced.")
+        status.offer(view.answer, blame, "Trace them", unasked=True, why=why)
     model_run = missing_sensitivity(view) if runs_model else None
     if model_run:
         why = "Run the model for verdicts that rest on its output, and not only on its weights."

@@ -27,9 +27,9 @@ class WithBranch(nn.Module):
         return self.layer(x) * self.spare[0] + 1e-3 * self.branch(x).tanh()
 
 
-def judged(model, explain=False):
+def judged(model, explain=False, recipe=Recipe.CAST):
     loaded = from_module(model, BATCHES)
-    candidate = loaded.executable.under(expand_recipe(Recipe.CAST, "fp16"))
+    candidate = loaded.executable.under(expand_recipe(recipe, "fp16"))
     (evaluation,) = evaluate(loaded.executable, [candidate], loaded.task, loaded.batches)
     return judge(evaluation, Thresholds(), explain=explain)
 
@@ -71,6 +71,24 @@ UNSEEN_OVERFLOWS = {
 def test_a_constant_that_overflows_on_a_longer_input_is_not_cleared(branch, explain):
     assert not UNSEEN_OVERFLOWS[branch](torch.zeros(1, 40, 32).half()).isfinite().all()
     assert judged(WithBranch(UNSEEN_OVERFLOWS[branch]), explain).checks[3].status == "failed"
+
+
+class WithLargeTable(nn.Module):
+    """Its table is large enough to stay where it is stored, and only its last row is past fp16's limit."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.table = nn.Linear(32, 32), nn.Parameter(torch.randn(4096, 32))
+        self.table.data[-1] = 1e5
+
+    def forward(self, x):
+        hidden = self.layer(x)
+        return hidden + self.table.to(hidden.dtype)[: x.shape[1]]
+
+
+@pytest.mark.parametrize("explain", [False, True])
+def test_a_large_weight_that_overflows_as_the_model_casts_it_is_not_cleared(explain):
+    assert judged(WithLargeTable(), explain, Recipe.AUTOCAST).checks[3].status == "failed"
 
 
 def test_a_write_to_a_cast_that_changes_nothing_leaves_the_trace_its_gradients():

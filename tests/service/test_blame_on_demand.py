@@ -1,4 +1,4 @@
-"""The usual schemes get their verdicts at once, and a scheme's layers are traced only when it is shown."""
+"""Recipes and the usual schemes get their verdicts at once, and their ops are traced only when they are shown."""
 
 import pytest
 
@@ -39,3 +39,17 @@ def test_a_scheme_that_is_not_safe_says_why_before_it_is_traced(judged):
 
 def test_no_chart_offers_a_scheme_that_has_no_ops(judged):
     assert viewing.runs_by_format(viewing.view_of(judged, "cast fp16")).keys() == {"fp16", "bf16"}
+
+
+def test_a_sound_recipe_is_traced_in_both_formats_once_it_is_shown(tmp_path):
+    tiny_models.tiny(tmp_path, "llama")
+    request = requests.TraceRequest(requests.SourceSpec(str(tmp_path)))
+    before = handlers.answer(request, ACCESS, silent)
+    waiting = {name for name, run in before.runs.items() if viewing.awaits_blame(run)}
+    assert waiting == {"autocast fp16", "autocast bf16", "load fp16", "load bf16"}
+
+    after = handlers.follow_up(before, viewing.missing_blame(viewing.view_of(before, "load fp16")), ACCESS, silent)
+    assert {name for name, run in after.runs.items() if run.table.empty} == {"autocast fp16", "autocast bf16"}
+    for name, run in before.runs.items():
+        assert run.verdicts == after.runs[name].verdicts
+        assert TraceDetails.of(run).output == TraceDetails.of(after.runs[name]).output

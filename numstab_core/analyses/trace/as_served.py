@@ -14,7 +14,6 @@ from numstab_core.engine.evaluate import Evaluation, Workers, evaluate
 from numstab_core.engine.judge import judge
 from numstab_core.engine.judging.judgement import Judgement
 from numstab_core.engine.precision import Precision, other_16_bit_format
-from numstab_core.engine.quantising.schemes import PRESETS
 from numstab_core.models.sources.cluster_workers import workers_in_fewer_bits
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.numerics.formats import MODEL_FORMATS, Format
@@ -83,12 +82,9 @@ class Serving:
 def with_serving(
     run: Run, scheme: CalibratedScheme, model: LoadedModel, run_options: RunOptions, progress: Progress
 ) -> Run:
-    """A named scheme's trace in fp32, or else its trace as it is served, if that is worse.
-
-    A graph's runtime does compute in fp32.
-    """
+    """A scheme's trace in fp32, or else its trace as it is served, if that is worse."""
     reference = model.executable
-    if run.verdict == Verdict.UNSAFE or scheme.asked.scheme.name not in PRESETS or reference.is_graph:
+    if run.verdict == Verdict.UNSAFE or not scheme.is_served:
         return run
     with workers_in_fewer_bits(model, reference, run_options) as workers:
         serving = Serving.of(model, scheme.precision, model.batches, run.thresholds, workers)

@@ -21,6 +21,7 @@ from numstab_core.engine.quantising.schemes import PRESETS, Scheme, activations_
 from numstab_core.models.inputs.hold_out import hold_out
 from numstab_core.numerics.formats import MODEL_FORMATS, TF32
 from numstab_core.numerics.scaled.grid import Range
+from numstab_core.numerics.scaled.targets import GGML_FORMATS
 from numstab_core.results.vocabulary import Recipe
 
 _MOST_CALIBRATED = 64  # batches
@@ -80,6 +81,7 @@ class CalibratedScheme:
     asked: SchemeOptions
     all_layers: list[Layer]  # of the model
     calibration: Calibration
+    is_served: bool  # it must also hold with the rest of the model in 16 bits
     further_notes: tuple[str, ...] = ()
 
     @cached_property
@@ -132,13 +134,20 @@ def calibrate_schemes(
     results = []
     for options in asked:
         scheme = options.scheme
-        calibrated = CalibratedScheme(options, layers, calibration)
+        calibrated = CalibratedScheme(options, layers, calibration, _is_served(options, model))
         _check_applies(calibrated)
         notes = refitted_notes((layer, scheme.weights) for layer in calibrated.layers)
         if _has_fixed_scales(scheme):
             notes.append(f"Fixed scales were calibrated on {calibrated_on}.")
         results.append(replace(calibrated, further_notes=tuple(notes)))
     return results
+
+
+def _is_served(options: SchemeOptions, model: BackendModel) -> bool:
+    """Whether it is a server's scheme, or a model that servers load. ONNX runtimes and llama.cpp compute in fp32."""
+    if options.rest is not IN_FP32 or model.is_graph or options.scheme.name in GGML_FORMATS:
+        return False
+    return options.scheme.name in PRESETS or Recipe.LOAD in model.recipes
 
 
 def _has_fixed_scales(scheme: Scheme) -> bool:
@@ -174,7 +183,7 @@ def _what_is_rounded(calibrated: CalibratedScheme) -> str:
         wide = sorted(set(calibrated.all_layers) - set(chosen), key=lambda layer: layer.part.rank)
         including = f", including {parts_text(wide)}" if wide else ""
         sentences.append(f"All else stayed in fp32{including}.")
-        if scheme.name not in PRESETS:
+        if not calibrated.is_served:
             sentences.append("Computing in fp16 or bf16 needs a separate trace.")
     elif scheme.name != asked.rest.format:
         sentences.append(f"All else ran in {asked.rest.format}.")

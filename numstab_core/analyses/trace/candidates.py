@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 
 from numstab_core.analyses.trace.as_served import with_serving
 from numstab_core.analyses.trace.calibration import CalibratedScheme, SchemeOptions, calibrate_schemes
-from numstab_core.analyses.trace.trace_result import trace_result
+from numstab_core.analyses.trace.trace_result import trace_result, verdict_result
 from numstab_core.backends.backend import BackendModel
 from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.base.phrases import listed
 from numstab_core.base.progress import Progress, stage_progress
 from numstab_core.engine.evaluate import Evaluation, evaluate, evaluate_while_tracing
-from numstab_core.engine.judge import BaselineCache, judge, verdict_so_far
+from numstab_core.engine.judge import BaselineCache, judge, judge_if_plainly_sound, verdict_so_far
 from numstab_core.engine.precision import Precision, expand_recipe
 from numstab_core.engine.tracing.worst_batches import fit_in_one_trace
 from numstab_core.models.sources.cluster_workers import workers_in_fewer_bits
@@ -39,9 +39,11 @@ class _Candidate:
 
 
 def trace_all_recipes(model: LoadedModel, run_options: RunOptions, progress: Progress) -> dict[str, Run]:
-    """Trace under every recipe and format that applies. The worst run comes first."""
+    """Judge each recipe and format that applies. The worst comes first, and sound ones may await their blame."""
     precisions = [expand_recipe(recipe, format) for format in MODEL_FORMATS for recipe in model.executable.recipes]
-    runs = trace_each(model, precisions, run_options, Thresholds(), progress)
+    runs = trace_each(
+        model, precisions, run_options, Thresholds(), progress, explains_all=bool(run_options.whole_copies)
+    )
     worst_first = sorted(runs, key=lambda name: -Verdict(runs[name].verdict).rank)
     return {name: runs[name] for name in worst_first}
 
@@ -52,8 +54,12 @@ def trace_each(
     run_options: RunOptions,
     thresholds: Thresholds,
     progress: Progress,
+    explains_all: bool = True,
 ) -> dict[str, Run]:
-    """A Run for each candidate, by names such as "cast fp16". Gradients are traced too if `run_options` allows."""
+    """A Run for each candidate, by names such as "cast fp16". Gradients are traced too if `run_options` allows.
+
+    Without `explains_all`, a sound candidate gets only its verdict, unless it has the recipe that is shown first.
+    """
     with isolated(run_options.device):
         reference = model.executable.prepared(run_options, model.batches, progress)
         candidates = _candidates(reference, model, asked)
@@ -68,11 +74,16 @@ def trace_each(
                 )
             progress = stage_progress(progress, _EVALUATION_SHARE, 1, interim.text)
 
+        may_wait = [] if explains_all else _of_other_recipes_than_the_worst(evaluations, thresholds)
         baselines = BaselineCache()
         runs = {}
         for index, (candidate, evaluation) in enumerate(zip(candidates, evaluations, strict=True)):
             stage = stage_progress(progress, index / len(asked), (index + 1) / len(asked), f"Running {candidate.name}")
             unread = (*model.unread, *(candidate.scheme.calibration.left_out if candidate.scheme else ()))
+            judgement = judge_if_plainly_sound(evaluation, thresholds, unread) if index in may_wait else None
+            if judgement:
+                runs[candidate.name] = verdict_result(model, reference, judgement, candidate.scheme)
+                continue
             judgement = judge(evaluation, thresholds, unread=unread, explain=True, baselines=baselines, progress=stage)
             backward = bool(run_options.whole_copies)
             run = trace_result(model, reference, judgement, candidate.scheme, backward, stage)
@@ -81,6 +92,15 @@ def trace_each(
                 run = with_serving(run, candidate.scheme, replace(model, executable=reference), run_options, stage)
             runs[candidate.name] = run
     return runs
+
+
+def _of_other_recipes_than_the_worst(evaluations: Sequence[Evaluation], thresholds: Thresholds) -> list[int]:
+    """Their indices. There are none if the evaluations have yet to get their scores from a trace."""
+    if not evaluations[0].results:
+        return []
+    worst = max(evaluations, key=lambda evaluation: verdict_so_far(evaluation, thresholds).rank)
+    recipes = [evaluation.candidate.precision.recipe for evaluation in evaluations]
+    return [index for index, recipe in enumerate(recipes) if recipe != worst.candidate.precision.recipe]
 
 
 def _candidates(

@@ -96,21 +96,27 @@ def trace_result(
     return with_coverage(run)
 
 
-def verdict_result(model: LoadedModel, reference: BackendModel, judgement: Judgement, scheme: CalibratedScheme) -> Run:
-    """The Run for a scheme that was judged and not explained. It has a trace's verdict, and no ops."""
-    name = scheme.asked.scheme.name
+def verdict_result(
+    model: LoadedModel, reference: BackendModel, judgement: Judgement, scheme: CalibratedScheme | None
+) -> Run:
+    """The Run for a candidate that was judged and not explained. It has a trace's verdict, and no ops."""
+    name = judgement.evaluation.candidate.precision.name
     findings = [*judgement.findings, *OUTPUT.findings(judgement.output)]
+    sentences = [inputs_text(judgement.evaluation), *model.notes, *judgement.output.outcome.extent.notes]
+    if scheme:
+        findings = [for_quantised_run(finding, name) for finding in findings]
+        sentences[1:1] = scheme.notes
     details = with_fields(
         _details_of_output(model, reference, judgement, scheme, traced_batches=()),
-        scheme=with_fields(_scheme_details(scheme, Blame(), []), awaits_blame=True),
+        scheme=_scheme_details(scheme, Blame(), []) if scheme else None,
+        awaits_blame=True,
     )
-    sentences = [inputs_text(judgement.evaluation), *scheme.notes, *model.notes, *judgement.output.outcome.extent.notes]
     run = Run(
         kind=RunKind.TRACE,
         source=model.label,
         table=from_rows([]),
         verdicts={name: judgement.verdict},
-        findings=worst_first(for_quantised_run(finding, name) for finding in findings),
+        findings=worst_first(findings),
         evidence=" ".join(sentences),
         skipped=judgement.unread,
         thresholds=judgement.output.thresholds,

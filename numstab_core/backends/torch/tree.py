@@ -9,7 +9,7 @@ from torch import Tensor
 
 from numstab_core.backends.torch.private import tree_leaves
 
-_PLAIN = (int, float, str, type(None), torch.dtype)
+_PLAIN = (int, float, str, type(None), slice, torch.dtype)
 
 
 def is_real(value: object) -> TypeGuard[Tensor]:
@@ -36,7 +36,9 @@ def tensors_in(tree: Any) -> Iterator[Tensor]:
         yield tree
     elif type(tree) in (tuple, list, dict):  # as the arguments of nearly every op are, and pytree is slow
         for item in tree.values() if type(tree) is dict else tree:
-            if not isinstance(item, _PLAIN):
+            if isinstance(item, Tensor):
+                yield item
+            elif not isinstance(item, _PLAIN):
                 yield from tensors_in(item)
     else:
         for leaf in tree_leaves(tree):

@@ -7,11 +7,14 @@ from functools import cache
 from typing import Any
 
 from numstab_core.base.errors import NumstabError
+from numstab_core.engine.evaluate import Evaluation
 from numstab_core.engine.executable import Executable
 from numstab_core.engine.scorer import InputAxis, Scoring
 from numstab_core.numerics.formats import FP32, Format
 from numstab_core.results.sites import Site
 from numstab_core.rules.running.ops import LEAST_GROWTH_EXPONENT, UNLIMITED_GROWTH
+
+Peaks = Mapping[Site, float]
 
 _SHORTEST = 4  # an axis has to be this long to tell anything
 _QUADRATIC = 2.0  # the growth that an op is suspected of, if the model takes no smaller input
@@ -42,29 +45,38 @@ def has_less_range(format: Format) -> bool:
     return format.largest < FP32.largest / 2
 
 
-def growing_past(
-    ceiling: float,
-    model: Executable,
-    task: Scoring,
-    batches: Sequence[Any],
-    known_peaks: Mapping[Site, float] | None = None,
-) -> list[Growth]:
-    """The ops that are on course to pass `ceiling` at a size that the model accepts.
-
-    `known_peaks` are those on the batches, for the only ops that matter.
-    """
+def growing_in(evaluation: Evaluation, known_peaks: Peaks) -> list[Growth]:
+    """The candidate's ops that are on course to overflow. `known_peaks` are those of the only ops that matter."""
+    candidate, task = evaluation.candidate, evaluation.task
+    seen = {id(batch): result.peaks for batch, result in zip(evaluation.batches, evaluation.results, strict=True)}
+    ceiling = candidate.precision.narrow.largest
     growths = []
-    for part in dict.fromkeys(map(task.part_of, batches)):
-        largest = task.largest_of([batch for batch in batches if task.part_of(batch) == part])
-        growths += _growing_from(largest, ceiling, model, task, known_peaks)
+    for batch in _largest_of_each_part(task, evaluation.batches):
+        growths += _growing_from(batch, ceiling, candidate, task, known_peaks, seen.get(id(batch)))
     return growths
 
 
+def growing_past(ceiling: float, model: Executable, task: Scoring, batches: Sequence[Any]) -> list[Growth]:
+    """The ops that are on course to pass `ceiling` at a size that the model accepts."""
+    largest = _largest_of_each_part(task, batches)
+    return [growth for batch in largest for growth in _growing_from(batch, ceiling, model, task)]
+
+
+def _largest_of_each_part(task: Scoring, batches: Sequence[Any]) -> list[Any]:
+    parts = dict.fromkeys(map(task.part_of, batches))
+    return [task.largest_of([batch for batch in batches if task.part_of(batch) == part]) for part in parts]
+
+
 def _growing_from(
-    batch: Any, ceiling: float, model: Executable, task: Scoring, known_peaks: Mapping[Site, float] | None
+    batch: Any,
+    ceiling: float,
+    model: Executable,
+    task: Scoring,
+    known_peaks: Peaks | None = None,
+    seen_on_batch: Peaks | None = None,
 ) -> list[Growth]:
     """Cut the batch to half its size. A peak can double by chance, so any suspect is tried on it repeated, too."""
-    peaks_on_batch = cache(lambda: _peaks(model, batch))
+    peaks_on_batch = cache(lambda: seen_on_batch or _peaks(model, batch))
     for axis in task.axes_of(batch):
         if not _SHORTEST <= axis.size < _horizon(axis):
             continue
@@ -81,7 +93,7 @@ def _growing_from(
     return []
 
 
-def _upper_bounds(model: Executable, axis: InputAxis, peaks: Mapping[Site, float]) -> list[Growth]:
+def _upper_bounds(model: Executable, axis: InputAxis, peaks: Peaks) -> list[Growth]:
     """How fast each op grows at most, to judge by a run on half of the input."""
     half_size = axis.size // 2
     at_half = _peaks(model, axis.resized(half_size)) if half_size >= axis.smallest else {}
@@ -95,7 +107,7 @@ def _upper_bounds(model: Executable, axis: InputAxis, peaks: Mapping[Site, float
     ]
 
 
-def _confirmed(suspects: Sequence[Growth], model: Executable, at_size: Mapping[Site, float]) -> list[Growth]:
+def _confirmed(suspects: Sequence[Growth], model: Executable, at_size: Peaks) -> list[Growth]:
     """Those that go on growing on a larger input, with the exponent that they have there, if that is lower."""
     axis = suspects[0].axis
     larger_size = min(round(axis.size * _MOST_VALUES_TILED ** (1 / axis.dimensions)), _horizon(axis))
@@ -121,7 +133,7 @@ def _horizon(axis: InputAxis) -> int:
     return axis.limit or UNLIMITED_GROWTH * axis.size
 
 
-def _peaks(model: Executable, batch: Any) -> Mapping[Site, float]:
+def _peaks(model: Executable, batch: Any) -> Peaks:
     """Each op's peak on the batch. It is empty if the model does not take that."""
     try:
         (execution,) = model.run([batch])

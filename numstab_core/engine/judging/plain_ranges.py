@@ -5,7 +5,7 @@ A trace tells an overflow that does harm from one that does none, such as a mask
 
 from numstab_core.engine.evaluate import Evaluation
 from numstab_core.engine.executable import HoldsTensors, Traceable
-from numstab_core.engine.judging.growth import growing_past, has_less_range
+from numstab_core.engine.judging.growth import growing_in, has_less_range
 from numstab_core.numerics.formats import FP32
 from numstab_core.results.checks import Check
 from numstab_core.results.verdicts import Thresholds
@@ -27,6 +27,6 @@ def range_without_a_trace(evaluation: Evaluation, model: Traceable | None, thres
     is_near_the_limit = peak * 2 ** (max(thresholds.min_headroom_bits, 0) + _SPARE_BITS) >= format.largest
     if is_near_the_limit or model.infinite_tensors(candidate.precision):
         return None
-    if has_less_range(format) and growing_past(format.largest, candidate, evaluation.task, evaluation.batches, peaks):
+    if has_less_range(format) and growing_in(evaluation, peaks):
         return None
     return checks.range_check([], peak, format)

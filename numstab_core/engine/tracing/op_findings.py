@@ -145,8 +145,9 @@ class OpExplainer(CauseExplainer):
 
     def _cast_tables(self, output: OutputCase) -> Iterator[Finding]:
         """The casts that make part of a constant tensor infinite. One that only falls to -inf is taken for a mask."""
-        casts = (op for op in self.run.ops if op.function in op_names.CASTS and not op.inputs and op.sensitive)
-        for op, *_ in by_site(op for op in casts if op.own.overflow and op.values.positive_inf).values():
+        casts = (op for op in self.run.ops if op.function in op_names.CASTS and not op.inputs)
+        tables = (op for op in casts if math.prod(op.shape) > 1)  # a single number has no part that is yet to be used
+        for op, *_ in by_site(op for op in tables if op.own.overflow and op.values.positive_inf).values():
             yield CAST_TABLE.choose(OpPeak(**self._fields_of(op), peak=op.own.peak, thresholds=output.thresholds))
 
     def _growing_peaks(self) -> Iterator[Finding]:

@@ -70,6 +70,8 @@ def follow_up(earlier: Answer, step: FollowUp, access: Access, progress: Progres
             return written_fixes.write_fix(earlier, step, access, progress)
         case requests.MeasureSensitivity():
             return model_runs.measure_sensitivity(earlier, step, access, progress)
+        case requests.TraceRecipe():
+            return model_runs.trace_recipe(earlier, step, access, progress)
         case requests.MeasureMix():
             return model_runs.measure(earlier, step, access, progress)
         case requests.ScoreLayers():

@@ -120,5 +120,12 @@ def test_a_model_that_is_stored_in_bf16_is_served_in_that():
     assert "no worse cast to bf16" in str(run)
 
 
-def test_a_format_of_weights_alone_says_nothing_of_16_bits():
+def test_for_any_other_module_a_format_of_weights_alone_says_nothing_of_16_bits():
     assert ns.trace(Stretched(gain=1e5), X, "int8:group128").verdict == "safe"
+
+
+def test_a_transformers_model_is_served_in_any_format_that_is_not_for_llama_cpp(overflowing_folder):
+    for model in (overflowing_folder, AutoModelForCausalLM.from_pretrained(overflowing_folder)):
+        run = ns.trace(model, TOKENS, "int8:channel")
+        assert (run.verdict, run.findings[0].kind) == ("unsafe", "as_served")
+    assert "as_served" not in {finding.kind for finding in ns.trace(overflowing_folder, TOKENS, "Q8_0").findings}

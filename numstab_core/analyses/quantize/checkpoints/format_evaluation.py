@@ -16,7 +16,6 @@ from numstab_core.engine.judge import judge
 from numstab_core.engine.precision import Precision
 from numstab_core.files.sources.checkpoint import Checkpoint
 from numstab_core.models.sources.loaded_model import LoadedModel
-from numstab_core.numerics.scaled.targets import GGML_FORMATS
 from numstab_core.results.details import OutputScore, TraceDetails
 from numstab_core.results.verdicts import Thresholds, verdict_of
 from numstab_core.results.vocabulary import Recipe, Verdict
@@ -46,14 +45,14 @@ def try_formats(
     if schemes:
         stage = stage_progress(progress, share_of_casts, 1)
         with isolated(CPU):
-            results |= _try_schemes(model, checkpoint, schemes, harms, _may_fail_as_served(model, results), stage)
+            results |= _try_schemes(model, checkpoint, schemes, harms, _verdict_as_served(model, results), stage)
     return results
 
 
-def _may_fail_as_served(model: LoadedModel, results: Mapping[str, FormatResult]) -> bool:
-    """Whether the model may be unsafe in the type in which a server would compute all that is not quantised."""
+def _verdict_as_served(model: LoadedModel, results: Mapping[str, FormatResult]) -> Verdict:
+    """That of the type in which a server would compute all that is not quantised. If it is unknown, the worst."""
     result = results.get(server_format(model.stored_in))
-    return result is None or verdict_of(result.findings) is Verdict.UNSAFE
+    return verdict_of(result.findings) if result else Verdict.UNSAFE
 
 
 def _try_schemes(
@@ -61,7 +60,7 @@ def _try_schemes(
     checkpoint: Checkpoint,
     schemes: dict[str, SchemeOptions],
     harms: Harms,
-    also_as_served: bool,
+    verdict_in_16_bits: Verdict,
     progress: Progress,
 ) -> dict[str, FormatResult]:
     """These are not traced, since each tensor's harm has been estimated already."""
@@ -74,8 +73,7 @@ def _try_schemes(
         precision = replace(scheme.precision, scheme=format)
         (evaluation,) = evaluate(reference, [reference.under(precision)], model.task, model.batches)
         judgement = judge(evaluation, Thresholds(), unread=model.unread)
-        is_for_llama_cpp = format in GGML_FORMATS  # which computes the rest in fp32
-        if also_as_served and not is_for_llama_cpp:
+        if scheme.is_served and verdict_in_16_bits.rank > judgement.verdict.rank:
             judgement = Serving.of(model, precision, model.batches, Thresholds()).held_against(judgement)
         left_wide = tuple(stored for stored, name in names.items() if name not in precision.layers)
         rounded_harms = {name: harm for name, harm in harms.items() if name not in left_wide}

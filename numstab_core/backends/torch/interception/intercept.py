@@ -6,8 +6,8 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -59,7 +59,7 @@ class Position:
         return self.calls[""]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, eq=False)
 class Call:
     """One call of a torch function, which an interceptor may run as it is or changed."""
 
@@ -69,20 +69,16 @@ class Call:
     key: OpKey
     module_class: str
     in_place: bool
+    op: str = field(init=False)
+    operands: list[Tensor] = field(init=False)  # its floating-point tensors, in the order in which `mapped` visits them
+    sources: list[Tensor] = field(init=False)  # those, and then its complex ones
 
-    @property
-    def op(self) -> str:
-        return self.key.site.op
-
-    @cached_property
-    def operands(self) -> list[Tensor]:
-        """The floating-point tensors among the arguments, in the order in which `mapped` visits them."""
-        return [tensor for tensor in tensors_in((self.args, self.kwargs)) if is_real(tensor)]
-
-    @cached_property
-    def sources(self) -> list[Tensor]:
-        """Its operands, then its complex arguments."""
-        return self.operands + list(filter(is_complex, tensors_in((self.args, self.kwargs))))
+    def __post_init__(self) -> None:
+        self.op = self.key.site.op
+        tensors = list(tensors_in((*self.args, *self.kwargs.values())))
+        self.operands = self.sources = list(filter(is_real, tensors))
+        if len(self.operands) < len(tensors):
+            self.sources = [*self.operands, *filter(is_complex, tensors)]
 
     @property
     def constants(self) -> tuple[float, ...]:
@@ -138,8 +134,9 @@ class Call:
 
     def value(self, result: Any) -> Tensor | None:
         """The floating-point values that the op gave, if any."""
-        value = self.target if self.in_place else next(filter(is_real, tensors_in(result)), None)
-        return _if_it_has_values(value)
+        if self.in_place:
+            return _if_it_has_values(self.target)
+        return _if_it_has_values(result if is_real(result) else next(filter(is_real, tensors_in(result)), None))
 
     def real_or_complex_value(self, result: Any) -> Tensor | None:
         """The floating-point values that the op gave, or else its complex ones, if any."""
@@ -151,7 +148,7 @@ class Call:
 
     def is_view(self, value: Tensor) -> bool:
         """Whether the op's result shares its memory with an operand, so that nothing was computed."""
-        return not self.in_place and any(storage_of(value) == storage_of(source) for source in self.sources)
+        return not self.in_place and storage_of(value) in map(storage_of, self.sources)
 
     def with_value(self, result: Any, change: Callable[[Tensor], Tensor]) -> Any:
         """The result with its values changed."""
@@ -177,7 +174,7 @@ class Interceptor(TorchFunctionMode):
         super().__init__()
         self._modules = [RunningModule("", "", 0)]
         self._calls: Counter[str] = Counter()
-        self._occurrences: Counter[tuple[Site, int]] = Counter()
+        self._occurrences: dict[tuple[Site, int], int] = {}
         self.failed: tuple[Call, Exception] | None = None  # the last op that raised
         self.failed_module: str | None = None  # the innermost module that an exception left
         self._paused = False
@@ -245,15 +242,9 @@ class Interceptor(TorchFunctionMode):
         module = self._modules[-1]
         recorded_line = getattr(func, "source_line", None)  # which a node of an exported graph has
         site = Site(module.name, op, _calling_line(sys._getframe(1)) if recorded_line is None else recorded_line)
-        self._occurrences[site, module.call] += 1
-        call = Call(
-            function=func,
-            args=args,
-            kwargs=kwargs,
-            key=OpKey(site, module.call, self._occurrences[site, module.call]),
-            module_class=module.module_class,
-            in_place=in_place or kwargs.get("out") is not None,
-        )
+        occurrence = self._occurrences[site, module.call] = self._occurrences.get((site, module.call), 0) + 1
+        in_place = in_place or kwargs.get("out") is not None
+        call = Call(func, args, kwargs, OpKey(site, module.call, occurrence), module.module_class, in_place)
         try:
             return self.handle(call)
         except Exception as error:
@@ -267,8 +258,10 @@ def _calling_line(frame: FrameType | None) -> str:
         if frame.f_code.co_name == "forward":
             return ""
         frame = frame.f_back
-    if frame is None:
-        return ""
+    return _line_text(frame.f_code.co_filename, frame.f_lineno) if frame else ""
+
+
+@lru_cache(maxsize=4096)
+def _line_text(file: str, number: int) -> str:
     # torch.fx numbers the code that it generates anew for each copy of a module, and the line must not depend on that.
-    file = "graph" if frame.f_code.co_filename.startswith("<eval_with_key>") else frame.f_code.co_filename
-    return f"{os.path.basename(file)}:{frame.f_lineno}"
+    return f"{'graph' if file.startswith('<eval_with_key>') else os.path.basename(file)}:{number}"

@@ -42,7 +42,7 @@ class PeakWatcher(UnderPrecision):
     def _note(self, call: Call, value: Tensor) -> None:
         site = call.key.site
         if isinstance(value, LazyTensor):  # a weight, which is too large to read at each use
-            self.is_finite_throughout &= call.op in op_names.CASTS
+            self.is_finite_throughout &= call.op in op_names.CASTS and value.dtype != self.narrow
         elif value.is_complex() or value.is_nested:
             self.is_finite_throughout = False
         elif value.dtype == self.narrow != torch.float32:
@@ -55,8 +55,9 @@ class PeakWatcher(UnderPrecision):
 
     def _extremes(self, value: Tensor) -> tuple[float, float]:
         """The lowest and the highest value. NaNs are left out, since they only mark an earlier failure."""
-        value = value.detach() if value.itemsize > 1 else value.detach().float()  # fp8 has no comparisons
-        low, high = map(float, value.aminmax())
+        if value.requires_grad or value.itemsize == 1:  # fp8 has no comparisons
+            value = value.detach().to(torch.float64)
+        low, high = map(Tensor.item, value.aminmax())
         if math.isfinite(low) and math.isfinite(high):
             return low, high
         self.is_finite_throughout = False

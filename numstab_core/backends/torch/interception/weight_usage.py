@@ -9,28 +9,28 @@ from numstab_core.backends.torch.weights.lazy_tensors import offset_of, storage_
 from numstab_core.engine import name_guesses
 from numstab_core.engine.judging.reach import WeightUse
 
+_TAKING_APART = ("getitem", "transpose", "T", "mT", "unbind")  # a stack of experts, which uses none of them
+
 
 class WeightUsage:
     """An interceptor shows it each call of one model. Experts that are stacked in one weight count one by one."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._used: set[Tensor] = set()
+        self._parameters = dict(model.named_parameters())
+        self._idle = set(map(id, self._parameters.values()))
         self._stacks = {
             storage_of(weight): weight
-            for name, weight in model.named_parameters()
+            for name, weight in self._parameters.items()
             if weight.dim() == 3 and weight.is_floating_point() and name_guesses.belongs_to_experts(name)
         }
         self._used_experts: dict[Tensor, set[int]] = {weight: set() for weight in self._stacks.values()}
 
     def note(self, call: Call) -> None:
-        if _ignores_its_weights(call):
-            return
         for operand in call.operands:
-            if isinstance(operand, nn.Parameter):
-                self._used.add(operand)
+            if id(operand) in self._idle and not _ignores_its_weights(call):
+                self._idle.remove(id(operand))
             stack = self._stacks.get(storage_of(operand)) if self._stacks else None
-            if stack is not None and call.op not in ("getitem", "transpose", "T", "mT", "unbind"):
+            if stack is not None and call.op not in _TAKING_APART and not _ignores_its_weights(call):
                 self._used_experts[stack].update(_experts_in(call, operand, stack))
 
     def result(self) -> WeightUse:
@@ -45,12 +45,12 @@ class WeightUsage:
         return WeightUse(sizes, frozenset(matrices), idle=frozenset(sizes.keys() - used))
 
     def _weights(self) -> Iterator[tuple[str, Tensor, bool]]:
-        for name, weight in self._model.named_parameters():
+        for name, weight in self._parameters.items():
             experts = self._used_experts.get(weight)
             if experts:
                 yield from ((f"{name}.{index}", weight[index], index in experts) for index in range(len(weight)))
             elif weight.is_floating_point():
-                yield name, weight, weight in self._used
+                yield name, weight, id(weight) not in self._idle
 
 
 def _ignores_its_weights(call: Call) -> bool:

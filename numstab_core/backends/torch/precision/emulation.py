@@ -59,7 +59,8 @@ class UnderPrecision(Interceptor):
     def __init__(self, precision: Precision, device: torch.device) -> None:
         super().__init__()
         self.precision = precision
-        self.device = device
+        self._device_type = device.type
+        self._device = device
         self.narrow = dtype_of(precision.narrow)
         self.last_kernel: Kernel | None = None  # whose result the last op was given, if the devices differ on it
         self.unmeasured: dict[Site, Skipped] = {}
@@ -74,7 +75,7 @@ class UnderPrecision(Interceptor):
     def watching(self, model: nn.Module, prefix: str = "") -> Iterator[None]:
         if self.precision.layers or self.precision.caches:
             self._layers = LayerRounder(self.precision, model)
-        with switches_for(self.precision, self.device), super().watching(model, prefix):
+        with switches_for(self.precision, self._device), super().watching(model, prefix):
             yield
 
     @property
@@ -84,18 +85,17 @@ class UnderPrecision(Interceptor):
         The switches for the CPU and for CUDA were both set by the recipe. If the model has changed one, that decides.
         """
         was_set_on = self.precision.recipe == Recipe.AUTOCAST
-        changed = (kind for kind in ("cuda", self.device.type) if torch.is_autocast_enabled(kind) != was_set_on)
-        kind = next(changed, self.device.type)
+        kind = "cuda" if torch.is_autocast_enabled("cuda") != was_set_on else self._device_type
         return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
     @contextmanager
     def without_autocast(self) -> Iterator[None]:
-        was_on = torch.is_autocast_enabled(self.device.type)
-        torch.set_autocast_enabled(self.device.type, False)
+        was_on = torch.is_autocast_enabled(self._device_type)
+        torch.set_autocast_enabled(self._device_type, False)
         try:
             yield
         finally:
-            torch.set_autocast_enabled(self.device.type, was_on)
+            torch.set_autocast_enabled(self._device_type, was_on)
 
     def is_in_tf32(self, call: Call) -> bool:
         return self.precision.narrow is TF32 and tf32.uses_tf32(call)
@@ -128,20 +128,23 @@ class UnderPrecision(Interceptor):
         self.last_kernel = None
         if call.op.startswith("foreach_") and self.narrow != torch.float32:
             self._leave_out(call.key.site, "it works on a list of tensors at once", unknown=1)
-        if self.device.type != "cpu" and call.op not in self._widened:
+        if self._device_type != "cpu" and call.op not in self._widened:
             return call.run()
         autocast_dtype = self.autocast_dtype
+        if not (autocast_dtype or torch.is_autocast_enabled(self._device_type)):
+            return self._run_emulated(call)
         with self.without_autocast():
-            if autocast_dtype:
-                call = autocast(call, autocast_dtype)
-            if self.is_in_tf32(call):
-                return tf32.in_tf32(call)
-            if self._emulates_cuda and devices_may_differ(call):
-                result, self.last_kernel = run_on_worse_device(call)
-                return result
-            if self.needs_widening(call) and self._can_be_widened(call):
-                return self._run_in_fp32(call)
-            return call.run()
+            return self._run_emulated(autocast(call, autocast_dtype) if autocast_dtype else call)
+
+    def _run_emulated(self, call: Call) -> Any:
+        if self.is_in_tf32(call):
+            return tf32.in_tf32(call)
+        if self._emulates_cuda and devices_may_differ(call):
+            result, self.last_kernel = run_on_worse_device(call)
+            return result
+        if self.needs_widening(call) and self._can_be_widened(call):
+            return self._run_in_fp32(call)
+        return call.run()
 
     def _can_be_widened(self, call: Call) -> bool:
         """Whether the call is dense and all in the format. With mixed types it must raise as it would for the user."""
@@ -154,11 +157,10 @@ class UnderPrecision(Interceptor):
     def _run_in_fp32(self, call: Call) -> Any:
         """Runs the call on widened operands, and rounds its result once, or its partial sums where they matter."""
         split = split_product(call) if self._emulates_cuda and self.splits_products else None
-        if split and split.overflows_or_cancels():
-            self.last_kernel = Kernel.CUDA_PARTIAL_SUMS
-            return split.rounded_in_turn()
         if split:
-            return split.exact.to(self.narrow)
+            result, rounds_partial_sums = split.rounded()
+            self.last_kernel = Kernel.CUDA_PARTIAL_SUMS if rounds_partial_sums else None
+            return result
         wide = call.mapped(Tensor.float, {self.narrow: torch.float32})
         result = wide.run()
         if call.target is not None and wide.target is not None:

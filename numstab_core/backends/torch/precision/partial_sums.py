@@ -5,7 +5,7 @@ split stands for all. It is used only where a partial sum overflows or cancels, 
 """
 
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -27,27 +27,27 @@ class SplitProduct:
     parts: list[Tensor]
     bias: Tensor | None
     dtype: torch.dtype  # of the factors and the result
+    rows: torch.Size  # the result's axes before its last, which the parts may have as one
 
-    @cached_property
-    def exact(self) -> Tensor:
-        """The result in fp32."""
-        return self._with_bias(reduce(torch.add, self.parts))
+    def rounded(self) -> tuple[Tensor, bool]:
+        """The result, and whether its partial sums were rounded too. If not, it was rounded once."""
+        first, second, *others = self.parts
+        exact = self._with_bias(reduce(Tensor.add_, others, first + second))
+        is_split = self._overflows_or_cancels(exact)
+        result = self._rounded_in_turn() if is_split else exact
+        return result.view(*self.rows, -1).to(self.dtype), is_split
 
-    def overflows_or_cancels(self) -> bool:
+    def _overflows_or_cancels(self, exact: Tensor) -> bool:
         """Whether, in some column, a partial sum does not fit the type or is far larger than the results that do."""
-        columns = self.exact.shape[-1]
-        exact, *parts = (part.numpy(force=True).reshape(-1, columns) for part in (self.exact, *self.parts))
-        return has_harmful_partial_sum(tuple(parts), exact, torch.finfo(self.dtype).max, _CANCELLING)
+        results, *parts = (part.numpy(force=True).reshape(-1, exact.shape[-1]) for part in (exact, *self.parts))
+        return has_harmful_partial_sum(tuple(parts), results, torch.finfo(self.dtype).max, _CANCELLING)
 
-    def rounded_in_turn(self) -> Tensor:
-        """The result if each part, and the total after each, is rounded to the type."""
-        total = self.parts[0].to(self.dtype)
-        for part in self.parts[1:]:
-            total = total + part.to(self.dtype)
-        return self._with_bias(total).to(self.dtype)
+    def _rounded_in_turn(self) -> Tensor:
+        """The sum if each part, and the total after each, is rounded to the type."""
+        return self._with_bias(reduce(torch.add, (part.to(self.dtype) for part in self.parts)).float())
 
     def _with_bias(self, product: Tensor) -> Tensor:
-        return product if self.bias is None else product + self.bias
+        return product if self.bias is None else product.add_(self.bias)
 
 
 def split_product(call: Call) -> SplitProduct | None:
@@ -56,9 +56,11 @@ def split_product(call: Call) -> SplitProduct | None:
     if operands is None:
         return None
     left, right, bias = operands
-    if not _may_be_split(left, right):
+    if not _may_be_split(left, right) or (call.op == "linear" and bias is not None and bias.dim() > 1):
         return None
-    return SplitProduct(_parts(left, right), bias=None if bias is None else bias.float(), dtype=left.dtype)
+    parts = _parts(left, right)
+    rows = (parts[0] if right.dim() > 2 else left).shape[:-1]
+    return SplitProduct(parts, None if bias is None else bias.float(), left.dtype, rows)
 
 
 def _parts(left: Tensor, right: Tensor) -> list[Tensor]:
@@ -66,8 +68,7 @@ def _parts(left: Tensor, right: Tensor) -> list[Tensor]:
         return _parts_by_matmul(left, right)
     rows = left.reshape(-1, left.shape[-1])  # as one matrix product, so that a large weight is never expanded
     needs_gradient = torch.is_grad_enabled() and (left.requires_grad or right.requires_grad)
-    parts = _parts_by_matmul(rows, right) if needs_gradient else products_of_parts(rows, right, _PARTS)
-    return [part.view(*left.shape[:-1], -1) for part in parts]
+    return _parts_by_matmul(rows, right) if needs_gradient else products_of_parts(rows, right, _PARTS)
 
 
 def _parts_by_matmul(left: Tensor, right: Tensor) -> list[Tensor]:

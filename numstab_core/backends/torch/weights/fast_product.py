@@ -21,11 +21,15 @@ def fast_product(left: Tensor, right: Tensor) -> Tensor:
     return onednn_linear(left, weight)
 
 
-def multiplier_for(right: Tensor) -> Callable[[Tensor], Tensor]:
-    """A function that gives `left @ right`, for a matrix that meets a few rows at a time, many times over."""
-    if _suits_onednn(right):
-        return partial(onednn_linear, weight=packed_for_onednn(right.T))
-    return lambda left: left @ right
+def multiplier_for(right: Tensor, may_copy: bool = True) -> Callable[[Tensor], Tensor]:
+    """A function that gives `left @ right`, for a matrix that is used many times over.
+
+    A copy in oneDNN's own layout saves a fifth of the time, unless the rows lie together, as in a backward pass.
+    """
+    if not _suits_onednn(right):
+        return lambda left: left @ right
+    is_worth_a_copy = may_copy and not right.is_contiguous()
+    return partial(onednn_linear, weight=packed_for_onednn(right.T) if is_worth_a_copy else right.T)
 
 
 def _suits_onednn(matrix: Tensor) -> bool:

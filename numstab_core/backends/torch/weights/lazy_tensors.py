@@ -223,10 +223,13 @@ def _product(bias: Tensor | None, x: Tensor, matrix: Tensor) -> Tensor | None:
     has_one_type = x.dtype == matrix.dtype and (bias is None or bias.dtype == x.dtype)
     if not (isinstance(matrix, LazyTensor) and matrix.is_cpu and has_one_type and x.itemsize >= 4):
         return None
-    if _is_worth_keeping(x, matrix):
+    if len(x) and not matrix.steps and _is_dense(matrix.source):
+        result = multiplier_for(matrix.source, may_copy=False)(x)
+    elif _is_worth_keeping(x, matrix):
         result = matrix.made_once("as a factor", lambda: multiplier_for(in_memory(matrix)))(x)
-        return result if bias is None else result.add_(bias)
-    return _product_in_pieces(bias, x, matrix)
+    else:
+        return _product_in_pieces(bias, x, matrix)
+    return result if bias is None else result.add_(bias)
 
 
 def products_of_parts(x: Tensor, matrix: Tensor, count: int) -> list[Tensor]:

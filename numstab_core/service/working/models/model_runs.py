@@ -12,16 +12,18 @@ from numstab_core.analyses.quantize.checkpoints.weight_sensitivity import (
     measure_mix,
 )
 from numstab_core.analyses.stability.suite import MOST_BUILT_IN, STABILITY_RUN_OPTIONS, run_suite
-from numstab_core.analyses.trace.candidates import MOST_RECIPES_AND_FORMATS, trace_all_recipes
+from numstab_core.analyses.trace.candidates import MOST_RECIPES_AND_FORMATS, trace_all_recipes, trace_each
 from numstab_core.backends.torch.devices import parse_device
 from numstab_core.backends.torch.diffusion.diffusers_model import DiffusersModel
 from numstab_core.backends.torch.memory import RunOptions
 from numstab_core.base.errors import NumstabError
 from numstab_core.base.progress import Progress, stage_progress
+from numstab_core.engine.precision import expand_recipe
 from numstab_core.examples import training_run
 from numstab_core.files.sources.checkpoint import Checkpoint
 from numstab_core.models.inputs.prompt import InputOptions
 from numstab_core.models.sources.loaded_model import LoadedModel
+from numstab_core.results.verdicts import Thresholds
 from numstab_core.service.access import Access
 from numstab_core.service.answers import Answer, SensitivityResults
 from numstab_core.service.requests import (
@@ -30,6 +32,7 @@ from numstab_core.service.requests import (
     OpenRequest,
     PlanRequest,
     StabilityRequest,
+    TraceRecipe,
     TraceRequest,
 )
 from numstab_core.service.working.checkpoints import reopen_sources
@@ -53,6 +56,14 @@ def trace(request: TraceRequest, access: Access, progress: Progress) -> Answer:
         return replace(answer, is_graph=True)
     parameter_count = sum(weight.numel() for weight in model.module.parameters())
     return replace(answer, parameter_count=parameter_count, draws=isinstance(model.executable, DiffusersModel))
+
+
+def trace_recipe(answer: Answer, step: TraceRecipe, access: Access, progress: Progress) -> Answer:
+    assert isinstance(answer.request, TraceRequest)
+    precisions = [expand_recipe(step.recipe, format) for format in step.formats]
+    run_options = RunOptions(parse_device(answer.request.device), candidates=len(precisions), traces=len(precisions))
+    model = reopen_model(answer, InputOptions(), run_options, access, progress)
+    return replace(answer, runs=answer.runs | trace_each(model, precisions, run_options, Thresholds(), progress))
 
 
 def find_fix(request: PlanRequest, access: Access, progress: Progress) -> Answer:
