@@ -2,6 +2,7 @@
 
 import pydoc_data.topics
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 
@@ -32,8 +33,10 @@ def write_prompts(path, count=PROMPTS):
 
 def one_and_two(name, repeats, work, one, two):
     on_one, on_two = (partial(work, scheduler=cluster.scheduler_address) for cluster in (one, two))
+    start = time.thread_time()
     times = best_of(repeats, one=on_one, two=on_two)
-    return name, f"{times['one']:.1f} s", f"{times['two']:.1f} s", f"{times['one'] / times['two']:.2f}"
+    here = (time.thread_time() - start) / (2 * repeats)
+    return name, *(f"{seconds:.1f} s" for seconds in (*times.values(), here)), f"{times['one'] / times['two']:.2f}"
 
 
 if __name__ == "__main__":
@@ -42,11 +45,12 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, cluster_of(1) as one, cluster_of(2) as two:
         checkpoint, prompts = dense(Path(folder, "model"), GIGABYTES), write_prompts(Path(folder, "prompts.txt"))
         tasks = {
-            f"scan of {GIGABYTES} GB": (2, partial(ns.scan, checkpoint, "fp16,int8:channel")),
-            f"trace of {PROMPTS:,} prompts": (1, partial(ns.trace, MODEL, data=prompts)),
+            f"scan of {GIGABYTES} GB": (3, partial(ns.scan, checkpoint, "fp16,int8:channel")),
+            f"trace of {PROMPTS:,} prompts": (2, partial(ns.trace, MODEL, data=prompts)),
         }
         warm_up = write_prompts(Path(folder, "few.txt"), 32)
         for cluster in (one, two):  # so that the workers have imported everything
             ns.trace(MODEL, data=warm_up, scheduler=cluster.scheduler_address)
         rows = (one_and_two(name, *task, one, two) for name, task in tasks.items())
-        print_table("Two workers against one (target: 1.7 times as fast)", ("task", "one", "two", "ratio"), rows)
+        headers = "task", "one", "two", "of that, on the starting machine", "ratio"
+        print_table("Two workers against one (target: 1.7 times as fast)", headers, rows)

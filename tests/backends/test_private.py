@@ -209,6 +209,16 @@ def test_has_forward_hooks():
         assert not private.has_forward_hooks(layer)
 
 
+def test_around_each_module():
+    model, seen = nn.Sequential(nn.Linear(2, 2)), []
+    model.register_forward_pre_hook(lambda *_: seen.append("its own"))
+    before, after = (lambda module, *_: seen.append(module)), (lambda *_: seen.append("left"))
+    with private.around_each_module(model, before, after), pytest.raises(RuntimeError):
+        model(torch.zeros(3))
+    assert seen == [model, "its own", model[0], "left", "left"]
+    assert not private.has_forward_hooks(model[0])
+
+
 def test_dispatch_mode():
     ops = []
 

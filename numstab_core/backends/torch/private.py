@@ -139,6 +139,26 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+@contextmanager
+def around_each_module(model: nn.Module, before: Callable[..., None], after: Callable[..., None]) -> Iterator[None]:
+    """Gives every module a first forward pre-hook, and a last forward hook that is called even if it raises.
+
+    The public way makes a handle for each, which for every batch comes to a twentieth of a small model's run.
+    """
+    modules = list(model.modules())
+    key: Any = object()
+    for module in modules:
+        pre_hooks: Any = module._forward_pre_hooks
+        pre_hooks[key], module._forward_hooks[key], module._forward_hooks_always_called[key] = before, after, True
+        pre_hooks.move_to_end(key, last=False)
+    try:
+        yield
+    finally:
+        for module in modules:
+            for hooks in (module._forward_pre_hooks, module._forward_hooks, module._forward_hooks_always_called):
+                hooks.pop(key, None)
+
+
 def is_flattened_by_fsdp(weight: Tensor) -> bool:
     """Whether the first FSDP has made the weight a view into one of its flat shards."""
     return hasattr(weight, "_fsdp_flattened")

@@ -27,7 +27,6 @@ from numstab_core.tensors.parallel.cluster import Cluster
 
 Result = TypeVar("Result")
 
-_TASKS_FOR_A_THREAD = 8  # so that the threads end together, though each task sets its candidates up anew
 _MOST_BATCHES_IN_A_TASK = 32  # which a lost worker costs
 _COMPARED_VALUES = 4096  # of each output
 _SAME_MODEL = 1e-3  # the relative error that other processors may have, in fp32
@@ -76,10 +75,18 @@ class ClusterWorkers:
         return self._cluster.in_order(_on_worker, ((self._opening, job) for job in jobs))
 
     def scored_batches(self, candidates: Sequence[Precision], batches: Sequence[Batch]) -> Iterator[list[ScoredBatch]]:
-        length = min(math.ceil(len(batches) / (_TASKS_FOR_A_THREAD * self._cluster.threads)), _MOST_BATCHES_IN_A_TASK)
-        parts = (batches[start : start + length] for start in range(0, len(batches), length))
+        parts = _in_shrinking_parts(batches, self._cluster.threads)
         for scored in self.results_of(partial(_score, candidates, part) for part in parts):
             yield from scored
+
+
+def _in_shrinking_parts(batches: Sequence[Batch], threads: int) -> Iterator[Sequence[Batch]]:
+    """Each task sets its candidates up anew, so the first are long. The last are short, so that all end together."""
+    start = 0
+    while start < len(batches):
+        length = min(math.ceil((len(batches) - start) / (2 * threads)), _MOST_BATCHES_IN_A_TASK)
+        yield batches[start : start + length]
+        start += length
 
 
 @contextmanager

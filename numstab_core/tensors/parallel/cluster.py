@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from functools import partial
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 
 from numstab_core.base.allocator import reuse_freed_memory
@@ -46,6 +46,7 @@ class Cluster:
     def __init__(self, address: str) -> None:
         self._dask = import_extra("distributed", "dask", "A scheduler")
         self._address = address
+        self._priorities = count(0, -1)
         try:
             self._client = self._dask.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError, TypeError, RuntimeError) as error:
@@ -63,17 +64,17 @@ class Cluster:
 
     def start(self, work: Callable[[], Any], values: int) -> Callable[[], Any]:
         """Submit the work, and return a function that waits for its result."""
-        return partial(self._result, self._client.submit(work, pure=False))
+        return partial(self._result, self._submit(work))
 
     def shared(self, value: Any) -> Any:
         """A stand-in for a value that many tasks take. It is sent once, and again to any worker that needs it."""
-        return self._client.submit(partial(_as_it_is, value), pure=False)
+        return self._submit(partial(_as_it_is, value))
 
     def in_order(
         self, function: Callable[..., Any], arguments: Iterable[tuple[Any, ...]]
     ) -> Generator[Any, None, None]:
         """Call the function on the workers with each of these arguments, a few ahead, and yield the results."""
-        futures = (self._client.submit(function, *each, pure=False) for each in arguments)
+        futures = (self._submit(function, *each) for each in arguments)
         running = deque(islice(futures, _TASKS_AHEAD * self.threads))
         while running:
             running.extend(islice(futures, 1))
@@ -83,6 +84,10 @@ class Cluster:
         """Run something small everywhere, as far as the cluster still answers."""
         with suppress(OSError, CancelledError):
             self._client.run(work, on_error="ignore")
+
+    def _submit(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Earlier tasks go first. Dask would take them in any order, and stand idle while the first is waited for."""
+        return self._client.submit(function, *arguments, pure=False, priority=next(self._priorities))
 
     def _result(self, future: Any) -> Any:
         """Wait for a task's result.

@@ -5,7 +5,7 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from types import FrameType
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from numstab_core.backends.torch.interception.function_names import PASSIVE, op_name_of
-from numstab_core.backends.torch.private import is_inside_vmap, run_body, tree_map
+from numstab_core.backends.torch.private import around_each_module, is_inside_vmap, run_body, tree_map
 from numstab_core.backends.torch.tree import is_complex, is_real, tensors_in
 from numstab_core.backends.torch.weights.lazy_tensors import storage_of
 from numstab_core.engine.ops import op_names
@@ -208,19 +208,15 @@ class Interceptor(TorchFunctionMode):
     @contextmanager
     def watching(self, model: nn.Module, prefix: str = "") -> Iterator[None]:
         """Intercepts the model's ops for a while. `prefix` is the name of `model`, if that is a part of the whole."""
-        with ExitStack() as stack:
-            for name, module in model.named_modules(prefix=prefix):
-                stack.enter_context(module.register_forward_pre_hook(self._entering(name), prepend=True))
-                stack.enter_context(module.register_forward_hook(self._leave, always_call=True))
-            with self:
-                yield
+        names = {id(module): name for name, module in model.named_modules(prefix=prefix)}
 
-    def _entering(self, name: str) -> Callable[[nn.Module, Any], None]:
         def enter(module: nn.Module, _inputs: Any) -> None:
+            name = names.get(id(module), self._modules[-1].name)  # a model may copy a module as it runs
             self._calls[name] += 1
             self._modules.append(RunningModule(name, type(module).__name__, self._calls[name]))
 
-        return enter
+        with around_each_module(model, enter, self._leave), self:
+            yield
 
     def _leave(self, _module: nn.Module, _inputs: Any, _output: Any) -> None:
         ended = self._modules.pop()
