@@ -5,6 +5,7 @@ import pytest
 from numstab_core.base.progress import silent
 from numstab_core.engine.quantising.schemes import USUAL_SCHEMES
 from numstab_core.results.details import TraceDetails
+from numstab_core.results.showing.recommendation import recommend
 from numstab_core.service import requests, viewing
 from numstab_core.service.working import handlers
 from tests.gguf_files import tiny_models
@@ -35,6 +36,9 @@ def test_a_scheme_that_is_not_safe_says_why_before_it_is_traced(judged):
     rows = viewing.rows_of(viewing.view_of(judged, "W4A16"))
     assert any(row.is_in_trouble for row in rows)
     assert all(row.reason for row in rows if row.is_in_trouble)
+    narrow = [row for row in rows if row.bits < 16]
+    cause = recommend(narrow, judged.runs["W4A16"]).cause
+    assert any(row.name in cause for row in narrow if row.is_in_trouble)
 
 
 def test_no_chart_offers_a_scheme_that_has_no_ops(judged):

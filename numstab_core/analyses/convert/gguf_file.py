@@ -91,7 +91,7 @@ def convert_to_gguf(
 
     figures = main_figures(judgement.output.outcome, Thresholds())
     error = error_text(figures, with_top1=True)
-    measured = f"numstab {how_it_ran(exporter.runtime)}. It has {error}, which is {judgement.verdict}."
+    measured = f"numstab {how_it_ran(exporter.runtime)}. It is {judgement.verdict}, and has {error}."
     written_in = zip(layout.tensors, tensor_formats(layout, precision.layers), strict=True)
     return Conversion(
         destination=str(destination),

@@ -162,11 +162,13 @@ def _diff_pair(pair: ModelPair, source: ModelSource | None, options: DiffOptions
     """Judge the candidate against the reference, and then look for the modules or nodes in which the two part."""
     model, device = pair.model, parse_device(options.device)
     with isolated(device), _without_library_warnings(pair):
+        serving = _serving(pair, source, options, stage_progress(progress, 0.5, 0.6, "As it is served"))
+        if serving:
+            pair.reference.keep_outputs()
         evaluation = _evaluated(pair, source, options, stage_progress(progress, 0, 0.4))
         stage = stage_progress(progress, 0.4, 0.5, "Checking the range of the candidate's values")
         unread = (*model.unread, *pair.candidate.unread, *pair.own_files.comparison.unread)
         judgement = judge(evaluation, options.thresholds, unread=unread, progress=stage)
-        serving = _serving(pair, source, options, stage_progress(progress, 0.5, 0.6, "As it is served"))
         if serving:
             judgement = serving.held_against(judgement)
         judgement = judgement.without_trace()

@@ -57,15 +57,22 @@ def recommend(rows: Sequence[FormatRow], run: Run) -> Recommendation:
     data = TraceDetails.of(run).data if run.kind == RunKind.TRACE else None
     inputs = " That is on made-up inputs." if (data and data.made_up) or run.details.get("made_up") else ""
     to_explain = trouble or next(iter(narrow_trouble), None)
-    finding = to_explain.finding if to_explain else None
     return Recommendation(
         headline=f"{_capitalised(news)} {_what_to_use(best, rows, run)}".strip() + inputs,
-        cause=finding.message if finding else "",
+        cause=_cause(to_explain, rows),
         steps=tuple(_steps(rows, best, trouble, run)),
         focus=trouble or best or rows[0],
         best=best,
         trouble=trouble,
     )
+
+
+def _cause(row: FormatRow | None, rows: Sequence[FormatRow]) -> str:
+    """The row's worst finding. The headline gives only a width under 16 bits, so such a row is named here."""
+    if row is None or row.finding is None:
+        return ""
+    is_named = row.bits >= 16 or len(rows) == 1 or row.name in row.finding.message
+    return row.finding.message if is_named else f"For {row.name}: {row.finding.message}"
 
 
 def _capitalised(text: str) -> str:

@@ -102,7 +102,8 @@ def outstanding_group(rows: pd.DataFrame, statistics: pd.DataFrame, by: str, kin
     format = by_format.sort_values(["rank", "harm"], kind="stable").index[-1]
     groups = statistics[statistics["format"] == format]
     outstanding = standing_out(groups)
-    noun, in_trouble = _noun(rows), int(groups["in_trouble"].sum())
+    noun = "op call" if _noun(rows) == "op" else "tensor"  # an op has a row for each time that it ran
+    in_trouble = int(groups["in_trouble"].sum())
     if outstanding.empty:
         detail = f"Each makes about as much of {harm_words(rows)} as its size would suggest."
         if in_trouble:
