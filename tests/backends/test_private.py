@@ -219,6 +219,22 @@ def test_around_each_module():
     assert not private.has_forward_hooks(model[0])
 
 
+def test_base_of():
+    tensor = torch.zeros(4)
+    assert (private.base_of(tensor[1:]) is tensor, private.base_of(tensor)) == (True, None)
+
+
+@pytest.mark.filterwarnings("ignore:.*jit.script")
+def test_scripts_as_written():
+    @torch.jit.script
+    def is_compiled() -> bool:
+        return torch.jit.is_scripting()
+
+    with private.scripts_as_written():
+        assert not is_compiled()
+    assert is_compiled()
+
+
 def test_dispatch_mode():
     ops = []
 

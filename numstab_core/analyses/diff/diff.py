@@ -13,7 +13,7 @@ from numstab_core.analyses.diff.modules.module_comparison import compare_modules
 from numstab_core.analyses.diff.modules.rescaled_weights import rescaled_weights
 from numstab_core.analyses.diff.sampler_gap import sampler_gap
 from numstab_core.analyses.diff.several_candidates import rank
-from numstab_core.analyses.trace.as_served import Serving, server_format
+from numstab_core.analyses.trace.as_served import Serving, server_formats
 from numstab_core.backends.torch.devices import CPU, parse_device
 from numstab_core.backends.torch.isolation import isolated
 from numstab_core.backends.torch.memory import RunOptions
@@ -155,7 +155,8 @@ def _serving(pair: ModelPair, source: ModelSource | None, options: DiffOptions, 
         served = replace(pair, precision=replace(candidate.usual_precision(name), layers=pair.precision.layers))
         return _evaluated(served, source, replace(options, format=FORMATS[name]), progress)
 
-    return Serving(pair.format, server_format(pair.candidate.unquantised_in), evaluated_in, options.thresholds)
+    formats = server_formats(pair.candidate.unquantised_in, pair.candidate.weight_formats.values())
+    return Serving(pair.format, formats, evaluated_in, options.thresholds)
 
 
 def _diff_pair(pair: ModelPair, source: ModelSource | None, options: DiffOptions, progress: Progress) -> Run:

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from numstab_core.backends.torch.copying import copy_of
 from numstab_core.backends.torch.graphs import gradients_of, nodes_from
 from numstab_core.backends.torch.interception.full_precision import HeldWide
-from numstab_core.backends.torch.isolation import copy_of
 from numstab_core.backends.torch.private import version_of
 from numstab_core.backends.torch.tree import tensors_in
 from numstab_core.base.errors import NumstabError

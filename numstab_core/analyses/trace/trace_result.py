@@ -33,7 +33,7 @@ from numstab_core.results.table import from_rows
 from numstab_core.results.verdicts import Finding, worst_first
 from numstab_core.results.vocabulary import Recipe, RunKind, Severity, Verdict
 from numstab_core.rules.coverage import with_coverage
-from numstab_core.rules.outputs import OUTPUT, OutputCase, verdict_by_error_size
+from numstab_core.rules.outputs import OUTPUT, OutputCase, far_logits, verdict_by_error_size
 from numstab_core.rules.running.layer_causes import for_quantised_run
 
 _ROOM_DB = 1.0  # that a list of layers to keep leaves on the traced inputs, for the others
@@ -103,6 +103,8 @@ def verdict_result(
     name = judgement.evaluation.candidate.precision.name
     findings = [*judgement.findings, *OUTPUT.findings(judgement.output)]
     sentences = [inputs_text(judgement.evaluation), *model.notes, *judgement.output.outcome.extent.notes]
+    if scheme and judgement.output.outcome.scored:  # its error is that of rounding, in layers that are yet to be named
+        findings = [replace(each, kind="rounding") if each.kind == far_logits.kind else each for each in findings]
     if scheme:
         findings = [for_quantised_run(finding, name) for finding in findings]
         sentences[1:1] = scheme.notes

@@ -1,15 +1,13 @@
 """Keeps work with torch apart from the caller's state and from other threads."""
 
-import copy
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
-from numstab_core.base.errors import NumstabError, one_line
+from numstab_core.backends.torch.private import scripts_as_written
 
 # torch's random state and default dtype belong to the process, so models run one at a time.
 ONE_AT_A_TIME = threading.RLock()
@@ -91,6 +89,7 @@ def isolated(device: torch.device) -> Iterator[None]:
         torch.inference_mode(False),
         torch.no_grad(),
         switches_off(),
+        scripts_as_written(),
     ):
         fast_path = torch.backends.mha.get_fastpath_enabled()
         try:
@@ -99,18 +98,3 @@ def isolated(device: torch.device) -> Iterator[None]:
             yield
         finally:
             torch.backends.mha.set_fastpath_enabled(fast_path)
-
-
-def copy_of(model: nn.Module, replacements: dict[int, Any] | None = None) -> nn.Module:
-    """A deep copy of the model, or NumstabError. `replacements` stand in for the objects with those ids."""
-    memo: dict[int, Any] = {}
-    for module in model.modules():
-        for value in vars(module).values():
-            if isinstance(value, Tensor) and not value.is_leaf:  # as weight_norm leaves behind; deepcopy refuses them
-                memo[id(value)] = value.detach().clone()
-    try:
-        return copy.deepcopy(model, memo | (replacements or {}))
-    except Exception as error:  # copying runs the model's own code, which may raise anything
-        raise NumstabError(
-            f"The model cannot be copied, and numstab only works on copies: {one_line(error)}"
-        ) from error

@@ -201,6 +201,22 @@ def eagerly() -> AbstractContextManager[Any]:
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
+@contextmanager
+def scripts_as_written() -> Iterator[None]:
+    """A context in which a function under `torch.jit.script` runs its Python source, so that its ops can be seen."""
+    kind: Any = torch.jit.ScriptFunction
+    compiled_call = kind.__call__
+
+    def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+        return getattr(function, "_torchdynamo_inline", partial(compiled_call, function))(*args, **kwargs)
+
+    kind.__call__ = call
+    try:
+        yield
+    finally:
+        kind.__call__ = compiled_call
+
+
 def onednn_linear(inputs: Tensor, weight: Tensor) -> Tensor:
     """`inputs @ weight.T` by oneDNN. Its public way in, `to_mkldnn`, copies both operands and the result."""
     result: Tensor = torch.ops.mkldnn._linear_pointwise.default(inputs, weight, None, "none", [], "")
@@ -211,3 +227,8 @@ def packed_for_onednn(weight: Tensor) -> Tensor:
     """The weight in the layout into which `onednn_linear` would otherwise copy it at every call."""
     packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), None)
     return packed
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that autograd knows this one to be a view of, if any."""
+    return tensor._base

@@ -74,12 +74,14 @@ class TorchRecording:
         tracer = OpTracer(
             arithmetic, self._device, workload, self._workload(), self.reference, self._model.wide_dtype, progress
         )
+        execution = execute(workload, self._device, tracer)
+        original, stored_in = self._model.module, self._model.stored_in
         return replace(
-            execute(workload, self._device, tracer),
+            execution,
             weight_use=tracer.usage.result(),
             ops=tracer.records,
             unmeasured=tuple(tracer.unmeasured.values()),
-            infinite_tensors=infinite_tensors(workload.model, precision, self._model.module, self._model.stored_in),
+            infinite_tensors=infinite_tensors(workload.model, precision, original, stored_in, tracer.autocast_storages),
         )
 
     def round_only(self, precision: Precision, ops: Sequence[OpRecord], clip: bool) -> Execution:

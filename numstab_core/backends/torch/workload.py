@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from numstab_core.backends.torch.copying import copy_of
 from numstab_core.backends.torch.interception.attention_dropout import UnfusedAttentionDropout
 from numstab_core.backends.torch.interception.full_precision import DrawsInFloat32, HeldWide
 from numstab_core.backends.torch.interception.intercept import Interceptor
-from numstab_core.backends.torch.isolation import copy_of, reseed, seeded
+from numstab_core.backends.torch.isolation import reseed, seeded
 from numstab_core.backends.torch.tree import tensors_in
 from numstab_core.backends.torch.weights.lazy_tensors import (
     FEWEST_LAZY_ELEMENTS,

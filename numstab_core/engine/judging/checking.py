@@ -3,16 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from numstab_core.engine.evaluate import Evaluation, measure
+from numstab_core.engine.evaluate import Evaluation, measure, merge_peaks
 from numstab_core.engine.executable import MayBeRounded, Raised
+from numstab_core.engine.judging.growth import Peaks
 from numstab_core.engine.judging.judgement import Judgement, OpTrace
+from numstab_core.engine.judging.positions import lost_positions
 from numstab_core.engine.judging.reach import reach_of
 from numstab_core.engine.tracing.op_findings import OpExplainer
 from numstab_core.engine.tracing.op_trace import TracedRun
 from numstab_core.numerics.formats import FP32
-from numstab_core.results.checks import Check, CheckStatus
+from numstab_core.results.checks import Check, CheckName, CheckStatus, check_from
 from numstab_core.results.skipped import Skipped
 from numstab_core.results.verdicts import Finding
+from numstab_core.results.vocabulary import Verdict
 from numstab_core.rules import checks
 from numstab_core.rules.outputs import (
     FAILED_GENERATION,
@@ -20,6 +23,7 @@ from numstab_core.rules.outputs import (
     FailedGeneration,
     OutputCase,
     RoundedReference,
+    verdict_by_error_size,
 )
 from numstab_core.rules.running.reach import REACH, Reach
 
@@ -49,6 +53,11 @@ def conclude(
             damage = list(explainer.infinite_tensors())
     else:
         range_check = ranges
+    if range_check.status == CheckStatus.PASSED and verdict_by_error_size(output) is Verdict.SAFE:
+        on_longer_inputs = list(lost_positions(evaluation, output, _peaks(evaluation, op_trace)))
+        if on_longer_inputs:
+            about_ops += on_longer_inputs
+            range_check = check_from(CheckName.RANGE, CheckStatus.FAILED, on_longer_inputs)
     is_settled = op_trace or range_check.status == CheckStatus.PASSED
     if is_settled and not damage and _is_its_own_reference(evaluation):
         doubts = [*doubts, *_doubts_about_an_earlier_cast(evaluation, output)]
@@ -88,6 +97,13 @@ def _range_check(run: TracedRun, findings: Sequence[Finding]) -> Check:
     if not run.outcome.scored and not about_range:
         return checks.range_not_traced("the run has failed for another reason, which must be mended first")
     return checks.range_check(about_range, run.narrow_peak(), run.precision.narrow)
+
+
+def _peaks(evaluation: Evaluation, op_trace: OpTrace | None) -> Peaks:
+    """Each op's peak in the format. An evaluation that has its scores from the trace has none of its own."""
+    narrow = evaluation.candidate.precision.narrow
+    traced = ({op.site: op.values.peak} for op in op_trace.run.ops if op.format == narrow) if op_trace else ()
+    return evaluation.highest_peaks() or merge_peaks(traced)
 
 
 def _is_its_own_reference(evaluation: Evaluation) -> bool:

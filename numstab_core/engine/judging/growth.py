@@ -18,6 +18,7 @@ Peaks = Mapping[Site, float]
 
 _SHORTEST = 4  # an axis has to be this long to tell anything
 _QUADRATIC = 2.0  # the growth that an op is suspected of, if the model takes no smaller input
+_PAST_THE_LIMIT = 1.1  # times the largest value, which a peak that has overflowed counts as
 _MOST_VALUES_TILED = 4  # times those of the largest input, in the run that tests a forecast
 
 
@@ -33,7 +34,7 @@ class Growth:
     @property
     def peak_at_horizon(self) -> float:
         """The peak at the largest size that has to work."""
-        return _grown(self.peak, _horizon(self.axis) / self.axis.size, self.exponent)
+        return _grown(self.peak, horizon_of(self.axis) / self.axis.size, self.exponent)
 
     def size_at(self, peak: float) -> int:
         """The size of input at which the op reaches this peak."""
@@ -51,18 +52,18 @@ def growing_in(evaluation: Evaluation, known_peaks: Peaks) -> list[Growth]:
     seen = {id(batch): result.peaks for batch, result in zip(evaluation.batches, evaluation.results, strict=True)}
     ceiling = candidate.precision.narrow.largest
     growths = []
-    for batch in _largest_of_each_part(task, evaluation.batches):
+    for batch in largest_of_each_part(task, evaluation.batches):
         growths += _growing_from(batch, ceiling, candidate, task, known_peaks, seen.get(id(batch)))
     return growths
 
 
 def growing_past(ceiling: float, model: Executable, task: Scoring, batches: Sequence[Any]) -> list[Growth]:
     """The ops that are on course to pass `ceiling` at a size that the model accepts."""
-    largest = _largest_of_each_part(task, batches)
+    largest = largest_of_each_part(task, batches)
     return [growth for batch in largest for growth in _growing_from(batch, ceiling, model, task)]
 
 
-def _largest_of_each_part(task: Scoring, batches: Sequence[Any]) -> list[Any]:
+def largest_of_each_part(task: Scoring, batches: Sequence[Any]) -> list[Any]:
     parts = dict.fromkeys(map(task.part_of, batches))
     return [task.largest_of([batch for batch in batches if task.part_of(batch) == part]) for part in parts]
 
@@ -78,7 +79,7 @@ def _growing_from(
     """Cut the batch to half its size. A peak can double by chance, so any suspect is tried on it repeated, too."""
     peaks_on_batch = cache(lambda: seen_on_batch or _peaks(model, batch))
     for axis in task.axes_of(batch):
-        if not _SHORTEST <= axis.size < _horizon(axis):
+        if not _SHORTEST <= axis.size < horizon_of(axis):
             continue
         bounds = _upper_bounds(model, axis, peaks_on_batch() if known_peaks is None else known_peaks)
         suspects = [
@@ -110,7 +111,7 @@ def _upper_bounds(model: Executable, axis: InputAxis, peaks: Peaks) -> list[Grow
 def _confirmed(suspects: Sequence[Growth], model: Executable, at_size: Peaks) -> list[Growth]:
     """Those that go on growing on a larger input, with the exponent that they have there, if that is lower."""
     axis = suspects[0].axis
-    larger_size = min(round(axis.size * _MOST_VALUES_TILED ** (1 / axis.dimensions)), _horizon(axis))
+    larger_size = min(round(axis.size * _MOST_VALUES_TILED ** (1 / axis.dimensions)), horizon_of(axis))
     at_larger_size = _peaks(model, axis.resized(larger_size))
     if not at_larger_size:  # the model has a limit that it does not declare, which may leave some room
         larger_size = axis.size + axis.size // 2
@@ -119,7 +120,8 @@ def _confirmed(suspects: Sequence[Growth], model: Executable, at_size: Peaks) ->
     for suspect in suspects:
         site = suspect.site
         peak = at_larger_size.get(site, 0.0)
-        exponent = _exponent(at_size.get(site, 0.0), min(peak, model.precision.narrow.largest), larger_size / axis.size)
+        seen_peak = min(peak, _PAST_THE_LIMIT * model.precision.narrow.largest)
+        exponent = _exponent(at_size.get(site, 0.0), seen_peak, larger_size / axis.size)
         if peak == math.inf:  # that only says how fast it grows at least
             exponent = max(exponent, suspect.exponent / 2)
         exponent = min(exponent, suspect.exponent)
@@ -128,7 +130,7 @@ def _confirmed(suspects: Sequence[Growth], model: Executable, at_size: Peaks) ->
     return growths
 
 
-def _horizon(axis: InputAxis) -> int:
+def horizon_of(axis: InputAxis) -> int:
     """The largest size that has to work."""
     return axis.limit or UNLIMITED_GROWTH * axis.size
 

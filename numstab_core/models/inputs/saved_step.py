@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from numstab_core.backends.torch.isolation import copy_of
+from numstab_core.backends.torch.copying import copy_of
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.base.damaged import DamagedError, reading_file
 from numstab_core.base.errors import NumstabError

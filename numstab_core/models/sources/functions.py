@@ -3,13 +3,13 @@
 import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
-from types import CellType, FunctionType
 from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from numstab_core.backends.backend import BackendModel
+from numstab_core.backends.torch.copying import variables_of, with_variables
 from numstab_core.backends.torch.interception.intercept import Call, Interceptor
 from numstab_core.backends.torch.torch_model import TorchModel
 from numstab_core.backends.torch.tree import tensors_in
@@ -59,25 +59,8 @@ class FunctionModule(nn.Module):
         held = {name: getattr(self, attribute) for name, attribute in self._attributes.items()}
         if self._is_method:
             return self._function(held[_OWNER], *args, **kwargs)
-        function = _with_variables(self._function, held) if held else self._function
+        function = with_variables(self._function, held) if held else self._function
         return function(*args, **kwargs)
-
-
-def variables_of(function: Callable[..., Any]) -> dict[str, Any]:
-    """What a function's free and global names stand for."""
-    if not inspect.isfunction(function):
-        return {}
-    variables = inspect.getclosurevars(function)
-    return {**variables.globals, **variables.nonlocals}
-
-
-def _with_variables(function: Any, values: dict[str, Any]) -> Callable[..., Any]:
-    """A copy of a function in which these of its free and global names have other values."""
-    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    closure = tuple(CellType(values[name]) if name in values else cell for name, cell in cells)
-    copy = FunctionType(function.__code__, function.__globals__ | values, None, function.__defaults__, closure)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
 
 
 def check_holds_its_tensors(model: BackendModel, batches: Sequence[Batch]) -> None:

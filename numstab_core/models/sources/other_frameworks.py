@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from numstab_core.backends.torch.copying import variables_of
 from numstab_core.base.errors import NumstabError
-from numstab_core.models.sources.functions import variables_of
 
 _JAX, _KERAS = "JAX", "Keras or TensorFlow"
 _FRAMEWORK_OF_PACKAGE = {

@@ -23,12 +23,12 @@ _ROUNDED_BY_RECIPE = {
 }
 # A few words for each kind of finding whose own name would not do.
 _REASONS = {
-    "as_served": "fails in 16 bits",
+    "as_served": "worse in 16 bits",
     "coarse": "too coarse",
     "constant": "a constant",
     "divergence": "output error",
     "exception": "it raises",
-    "growth": "overflow if larger",
+    "growth": "fails if larger",
     "headroom": "near overflow",
     "inf": "infinity",
     "nan": "NaN",

@@ -23,7 +23,7 @@ from numstab_core.results.showing.summaries import (
 )
 from numstab_core.results.table import has_steps
 from numstab_core.results.verdicts import worst_first, worst_verdict
-from numstab_core.results.vocabulary import Recipe, Role, RunKind, Verdict
+from numstab_core.results.vocabulary import Recipe, Role, RunKind, Status, Verdict
 from numstab_core.results.wording import module_text
 
 
@@ -144,7 +144,8 @@ def _compare_headline(run: Run) -> str:
     if details.output:
         inputs = _MADE_UP if details.made_up else ""
         cause = divergence
-        if not divergence and all(finding.kind in _OF_ROUNDING for finding in serious):
+        is_finite = details.output.status == Status.SCORED
+        if is_finite and not divergence and all(finding.kind in _OF_ROUNDING for finding in serious):
             cause = "Only rounding sets them apart."
         return f"The candidate is {run.verdict}{inputs}. {cause}".strip()
     if worst is None:

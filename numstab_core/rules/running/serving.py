@@ -1,5 +1,6 @@
 """Does a quantised model still hold once a server computes all the rest of it in 16 bits?"""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from numstab_core.results.vocabulary import Severity, Verdict
@@ -13,8 +14,7 @@ class ServedModel:
     name: str  # that its verdict is filed under
     format: str  # that a server takes
     verdict: Verdict
-    other_format: str
-    other_verdict: Verdict
+    others: Mapping[str, Verdict]  # in the other 16-bit format, unless the weights load in only one
 
     @property
     def location(self) -> Location:
@@ -31,13 +31,14 @@ AS_SERVED: RuleTable[ServedModel] = RuleTable()
     basis="A server's quantised kernels give 16-bit results, in the type that the model is stored in, or else in fp16.",
 )
 def fails_as_served(case: ServedModel) -> FindingText:
-    if case.other_verdict.rank < case.verdict.rank:
-        advice = (
-            f"In {case.other_format} it is {case.other_verdict}, so store the model in that before you quantise it: "
-            f"`numstab convert MODEL FOLDER --format {case.other_format}`."
-        )
-    else:
-        advice = f"In {case.other_format} it is {case.other_verdict}. `numstab plan` finds what must stay in fp32."
+    advice = f"fp4 weights load only in {case.format}. Try a format that can be served in fp16, such as int4."
+    for other, verdict in case.others.items():
+        advice = f"In {other} it is {verdict}. `numstab plan` finds what must stay in fp32."
+        if verdict.rank < case.verdict.rank:
+            advice = (
+                f"In {other} it is {verdict}, so store the model in that before you quantise it: "
+                f"`numstab convert MODEL FOLDER --format {other}`."
+            )
     return FindingText(
         f"A server computes all that is not quantised in {case.format}, and there the model is {case.verdict}.", advice
     )

@@ -129,3 +129,24 @@ def test_a_transformers_model_is_served_in_any_format_that_is_not_for_llama_cpp(
         run = ns.trace(model, TOKENS, "int8:channel")
         assert (run.verdict, run.findings[0].kind) == ("unsafe", "as_served")
     assert "as_served" not in {finding.kind for finding in ns.trace(overflowing_folder, TOKENS, "Q8_0").findings}
+
+
+def test_fp4_is_served_in_bf16_which_is_all_that_it_loads_in():
+    model = Stretched(offset=150)
+    assert sqnr_in(torch.bfloat16, model) < 10 < 20 < sqnr_in(torch.float16, model)
+    run = ns.trace(model, X, "NVFP4A16")
+    assert (run.verdict, run.findings[0].kind) == ("unsafe", "as_served")
+    assert "load only in bf16" in run.findings[0].advice
+    assert ns.trace(model, X, "W4A16").verdict == "risky"
+
+
+def test_the_figures_are_those_as_served_where_that_has_far_more_error():
+    model = Stretched(offset=50)
+    run = ns.trace(model, X, "W8A16")
+    assert run.verdict == "safe"
+    assert run.details["output"]["sqnr_db"] == pytest.approx(sqnr_in(torch.float16, model), abs=1)
+
+
+def test_a_scheme_that_is_risky_anyway_still_fails_the_check_of_range():
+    run = ns.trace(Stretched(gain=2e4), X, "W4A16")
+    assert (run.verdict, run.checks[3].status) == ("risky", "failed")

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from numstab_core.analyses.quantize.checkpoints.parameter_matching import parameter_names
-from numstab_core.analyses.trace.as_served import Serving, server_format
+from numstab_core.analyses.trace.as_served import Serving
 from numstab_core.analyses.trace.calibration import SchemeOptions, calibrate_schemes, candidate_of
 from numstab_core.analyses.trace.candidates import trace_each
 from numstab_core.backends.torch.devices import CPU
@@ -18,7 +18,7 @@ from numstab_core.files.sources.checkpoint import Checkpoint
 from numstab_core.models.sources.loaded_model import LoadedModel
 from numstab_core.results.details import OutputScore, TraceDetails
 from numstab_core.results.verdicts import Thresholds, verdict_of
-from numstab_core.results.vocabulary import Recipe, Verdict
+from numstab_core.results.vocabulary import Recipe
 from numstab_core.rules.running.scan_with_output import ROUNDED, FormatResult, Harms, Rounded
 
 
@@ -45,14 +45,8 @@ def try_formats(
     if schemes:
         stage = stage_progress(progress, share_of_casts, 1)
         with isolated(CPU):
-            results |= _try_schemes(model, checkpoint, schemes, harms, _verdict_as_served(model, results), stage)
+            results |= _try_schemes(model, checkpoint, schemes, harms, results, stage)
     return results
-
-
-def _verdict_as_served(model: LoadedModel, results: Mapping[str, FormatResult]) -> Verdict:
-    """That of the type in which a server would compute all that is not quantised. If it is unknown, the worst."""
-    result = results.get(server_format(model.stored_in))
-    return verdict_of(result.findings) if result else Verdict.UNSAFE
 
 
 def _try_schemes(
@@ -60,7 +54,7 @@ def _try_schemes(
     checkpoint: Checkpoint,
     schemes: dict[str, SchemeOptions],
     harms: Harms,
-    verdict_in_16_bits: Verdict,
+    earlier: Mapping[str, FormatResult],
     progress: Progress,
 ) -> dict[str, FormatResult]:
     """These are not traced, since each tensor's harm has been estimated already."""
@@ -73,8 +67,10 @@ def _try_schemes(
         precision = replace(scheme.precision, scheme=format)
         (evaluation,) = evaluate(reference, [reference.under(precision)], model.task, model.batches)
         judgement = judge(evaluation, Thresholds(), unread=model.unread)
-        if scheme.is_served and verdict_in_16_bits.rank > judgement.verdict.rank:
-            judgement = Serving.of(model, precision, model.batches, Thresholds()).held_against(judgement)
+        serving = Serving.of(model, precision, model.batches, Thresholds())
+        unquantised = earlier.get(serving.format)
+        if scheme.is_served and (not unquantised or verdict_of(unquantised.findings).rank > judgement.verdict.rank):
+            judgement = serving.held_against(judgement)
         left_wide = tuple(stored for stored, name in names.items() if name not in precision.layers)
         rounded_harms = {name: harm for name, harm in harms.items() if name not in left_wide}
         findings = (*ROUNDED.findings(Rounded(judgement.output, rounded_harms)), *judgement.objections)

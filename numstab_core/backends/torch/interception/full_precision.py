@@ -11,6 +11,7 @@ from numstab_core.backends.torch.private import tree_map
 
 _CASTS = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}  # by the method that makes them
 _DRAWS = ("rand", "randn", "rand_like", "randn_like", "normal", "uniform", "exponential")
+_MARK = "_made_by_the_reference"
 
 
 class HeldWide(TorchFunctionMode):
@@ -56,7 +57,17 @@ class HeldWide(TorchFunctionMode):
         autocasting = next((device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)), None)
         with torch.autocast(autocasting, enabled=False) if autocasting else nullcontext():
             result = func(*written, *operands, **options)
-        return result if written else self._widen_all(result)
+        if written:
+            return result
+        result = self._widen_all(result)
+        if type(result) is Tensor and not any(result is operand for operand in operands):
+            setattr(result, _MARK, True)
+        return result
+
+
+def was_made_at_full_precision(tensor: Tensor) -> bool:
+    """Whether an op under HeldWide made this very tensor. A candidate meets one only through a cache."""
+    return hasattr(tensor, _MARK)
 
 
 class DrawsInFloat32(TorchFunctionMode):

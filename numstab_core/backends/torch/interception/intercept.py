@@ -215,13 +215,13 @@ class Interceptor(TorchFunctionMode):
             self._calls[name] += 1
             self._modules.append(RunningModule(name, type(module).__name__, self._calls[name]))
 
-        with around_each_module(model, enter, self._leave), self:
-            yield
+        def leave(_module: nn.Module, _inputs: Any, _output: Any) -> None:
+            ended = self._modules.pop()
+            if self.failed_module is None and sys.exception() is not None:
+                self.failed_module = ended.name
 
-    def _leave(self, _module: nn.Module, _inputs: Any, _output: Any) -> None:
-        ended = self._modules.pop()
-        if self.failed_module is None and sys.exception() is not None:
-            self.failed_module = ended.name
+        with around_each_module(model, enter, leave), self:
+            yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         kwargs = kwargs or {}

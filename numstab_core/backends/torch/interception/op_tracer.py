@@ -22,6 +22,7 @@ from numstab_core.backends.torch.precision.emulation import UnderPrecision
 from numstab_core.backends.torch.precision.operand_rounding import RoundedCall
 from numstab_core.backends.torch.private import version_of
 from numstab_core.backends.torch.tree import is_real, tensors_in
+from numstab_core.backends.torch.weights.lazy_tensors import storage_of
 from numstab_core.backends.torch.workload import Workload
 from numstab_core.base.errors import one_line
 from numstab_core.base.progress import Progress
@@ -65,6 +66,7 @@ class OpTracer(UnderPrecision):
         super().__init__(precision, device)
         self.records: list[OpRecord] = []
         self.usage = WeightUsage(candidate.model)
+        self.autocast_storages: set[int] = set()  # of the operands that autocast has cast
         self._reference, self._wide, self._progress = reference, wide, progress
         self._shapes = {key: kept.shape for key, kept in reference.ops.items()}
         self._generator = generator_of(device)
@@ -105,6 +107,8 @@ class OpTracer(UnderPrecision):
     def handle(self, call: Call) -> Any:
         self.usage.note(call)
         rounded = self._rounded_operands(call)
+        if self.autocast_dtype and call.op in autocast.LOWER:
+            self.autocast_storages.update(map(storage_of, call.operands))
         exact_call = self._at_full_precision(call) if call.in_place else None  # before its operand is overwritten
         terms = call.operands
         if exact_call is not None and exact_call.target is not None and call.op in op_names.SUMS:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from numstab_core.backends.torch.devices import dtype_of
+from numstab_core.backends.torch.interception.full_precision import was_made_at_full_precision
 from numstab_core.backends.torch.interception.intercept import Call, Interceptor
 from numstab_core.backends.torch.isolation import tf32_set
 from numstab_core.backends.torch.precision import tf32
@@ -28,6 +29,8 @@ from numstab_core.rules.running.device_notes import Kernel
 
 # Both devices sum these in fp32 and round once. That is also quicker than a CPU's own 16-bit kernels.
 _SUMMED_IN_FP32 = op_names.MATMUL_LIKE - op_names.TRANSPOSED_CONVOLUTIONS
+_KEYED = ("transformers.", "diffusers.")  # these libraries cache a tensor under its type
+_FROM_A_CACHE = "it takes a tensor that the full-precision run left in a cache outside the model"
 
 
 @contextmanager
@@ -70,11 +73,15 @@ class UnderPrecision(Interceptor):
         if device.type == "cpu" and precision.format in MODEL_FORMATS:
             self._widened |= _SUMMED_IN_FP32
         self._layers: LayerRounder | None = None
+        self._checked_for_caches: set[str] = set()  # the names of modules
 
     @contextmanager
     def watching(self, model: nn.Module, prefix: str = "") -> Iterator[None]:
         if self.precision.layers or self.precision.caches:
             self._layers = LayerRounder(self.precision, model)
+        if self.narrow != torch.float32:
+            modules = model.named_modules(prefix=prefix)
+            self._checked_for_caches = {name for name, part in modules if not type(part).__module__.startswith(_KEYED)}
         with switches_for(self.precision, self._device), super().watching(model, prefix):
             yield
 
@@ -128,6 +135,8 @@ class UnderPrecision(Interceptor):
         self.last_kernel = None
         if call.op.startswith("foreach_") and self.narrow != torch.float32:
             self._leave_out(call.key.site, "it works on a list of tensors at once", unknown=1)
+        if call.key.site.module in self._checked_for_caches and any(map(was_made_at_full_precision, call.operands)):
+            self._leave_out(call.key.site, _FROM_A_CACHE, unknown=1)
         if self._device_type != "cpu" and call.op not in self._widened:
             return call.run()
         autocast_dtype = self.autocast_dtype

@@ -13,6 +13,7 @@ from torch.autograd.graph import GradientEdge, Node
 from numstab_core.backends.torch.interception.intercept import Position
 from numstab_core.backends.torch.private import number_of
 from numstab_core.backends.torch.structure import repeated_blocks
+from numstab_core.backends.torch.weights.lazy_tensors import offset_of
 from numstab_core.backends.torch.workload import Batch
 from numstab_core.engine.ops.op_records import OpKey
 
@@ -31,6 +32,27 @@ class ReferenceValue:
     edge: GradientEdge | None = None
     gradient: Tensor | None = None  # None if no differentiable path leads to the output
     constants: tuple[float, ...] = ()  # the op's
+    window: "Window | None" = None  # if `edge` and `gradient` are those of a tensor that it is a view of
+
+
+@dataclass(frozen=True)
+class Window:
+    """Where a view lies in its base. A write to either sends the gradients of both through the base."""
+
+    base_strides: tuple[int, ...]
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    @staticmethod
+    def onto(base: Tensor, view: Tensor) -> "Window":
+        return Window(base.stride(), view.shape, view.stride(), offset_of(view) - offset_of(base))
+
+    def part_of(self, gradient: Tensor) -> Tensor:
+        """The view's part of the base's gradient."""
+        if gradient.stride() != self.base_strides:
+            gradient = gradient.new_empty_strided(gradient.shape, self.base_strides).copy_(gradient)
+        return gradient.as_strided(self.shape, self.strides, offset_of(gradient) + self.offset)
 
 
 @dataclass(frozen=True)

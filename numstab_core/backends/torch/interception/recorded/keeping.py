@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from numstab_core.backends.torch.interception.intercept import Call, Interceptor
-from numstab_core.backends.torch.interception.recorded.block_calls import BlockCall, Boundary, ReferenceValue
+from numstab_core.backends.torch.interception.recorded.block_calls import BlockCall, Boundary, ReferenceValue, Window
 from numstab_core.backends.torch.isolation import generator_of
-from numstab_core.backends.torch.private import next_node_number, tree_leaves, version_of
+from numstab_core.backends.torch.private import base_of, next_node_number, tree_leaves, version_of
 from numstab_core.backends.torch.tree import tensors_in
 from numstab_core.backends.torch.weights.lazy_tensors import LazyTensor, storage_of
 from numstab_core.backends.torch.workload import Batch
@@ -95,7 +95,11 @@ class ValueKeeper(Interceptor):
         if not self.needs(call):
             return result
         kept = self.ops[call.key] = self.keep(value)
-        kept.edge = get_gradient_edge(value) if value.requires_grad else None
+        base = None if call.is_view(value) else base_of(value)
+        if base is not None and base.requires_grad and base.dtype == value.dtype:
+            kept.edge, kept.window = get_gradient_edge(base), Window.onto(base, value)
+        elif value.requires_grad:
+            kept.edge = get_gradient_edge(value)
         kept.constants = call.constants
         if self.block:
             self.block.keys.add(call.key)

@@ -87,7 +87,7 @@ class RecordedReference:
                 with switches_off():
                     differentiate(kept.block)
                 self._has_gradients = True
-        return kept.gradient
+        return kept.window.part_of(kept.gradient) if kept.window and kept.gradient is not None else kept.gradient
 
     def _backward(self, ends: list[tuple[Tensor, Tensor]]) -> None:
         """Sends these gradients back from the outputs: to each op that is in memory, and to the dropped blocks."""
