@@ -19,7 +19,7 @@ from numstab_core.engine.quantising.quantised_layers import (
 )
 from numstab_core.engine.quantising.schemes import PRESETS, Scheme, activations_name, is_calibrated, parse_scheme
 from numstab_core.models.inputs.hold_out import hold_out
-from numstab_core.numerics.formats import MODEL_FORMATS, TF32
+from numstab_core.numerics.formats import FP32, MODEL_FORMATS, TF32
 from numstab_core.numerics.scaled.grid import Range
 from numstab_core.numerics.scaled.targets import GGML_FORMATS
 from numstab_core.results.vocabulary import Recipe
@@ -145,7 +145,8 @@ def calibrate_schemes(
 
 def _is_served(options: SchemeOptions, model: BackendModel) -> bool:
     """Whether it is a server's scheme, or a model that servers load. ONNX runtimes and llama.cpp compute in fp32."""
-    if options.rest is not IN_FP32 or model.is_graph or options.scheme.name in GGML_FORMATS:
+    names_its_arithmetic = options.rest is not IN_FP32 or options.scheme.name in (FP32.name, TF32.name)
+    if names_its_arithmetic or model.is_graph or options.scheme.name in GGML_FORMATS:
         return False
     return options.scheme.name in PRESETS or Recipe.LOAD in model.recipes
 

@@ -148,7 +148,8 @@ def test_the_last_positions_of_a_long_text_are_not_averaged_away():
     run = ns.trace(Chain(head=with_positions), x, output_kind="logits")
     start, stop = map(int, re.search(r"positions logits\[0, (\d+):(\d+)\]", slice_in(run)).groups())
     assert (run.verdict, run.details["output"]["kl"] < 0.005, start > 1900, stop > 2100) == ("risky", True, True, True)
-    assert ns.trace(Chain(head=with_positions), x[:, :2048], output_kind="logits").verdict == "safe"
+    shorter = ns.trace(Chain(head=with_positions), x[:, :2048], output_kind="logits")
+    assert (shorter.checks[4].status, shorter.findings[0].kind) == ("passed", "growth")
 
 
 def test_one_example_s_indices_are_not_diluted():
