@@ -15,7 +15,7 @@ from support.timing import best_of, print_table
 import numstab_core as ns
 
 MODEL = "distilbert/distilgpt2"
-PROMPTS, WORDS = 320, 24
+PROMPTS, WORDS = 1000, 24
 GIGABYTES = 2
 
 
@@ -46,7 +46,7 @@ if __name__ == "__main__":
         checkpoint, prompts = dense(Path(folder, "model"), GIGABYTES), write_prompts(Path(folder, "prompts.txt"))
         tasks = {
             f"scan of {GIGABYTES} GB": (3, partial(ns.scan, checkpoint, "fp16,int8:channel")),
-            f"trace of {PROMPTS:,} prompts": (2, partial(ns.trace, MODEL, data=prompts)),
+            f"trace of {PROMPTS:,} prompts": (1, partial(ns.trace, MODEL, data=prompts)),
         }
         warm_up = write_prompts(Path(folder, "few.txt"), 32)
         for cluster in (one, two):  # so that the workers have imported everything

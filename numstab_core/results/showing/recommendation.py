@@ -72,7 +72,7 @@ def _cause(row: FormatRow | None, rows: Sequence[FormatRow]) -> str:
     if row is None or row.finding is None:
         return ""
     is_named = row.bits >= 16 or len(rows) == 1 or row.name in row.finding.message
-    return row.finding.message if is_named else f"For {row.name}: {row.finding.message}"
+    return row.finding.message if is_named else f"{row.finding.message} That is in {row.name}."
 
 
 def _capitalised(text: str) -> str:
