@@ -39,6 +39,29 @@ def one_and_two(name, repeats, work, one, two):
     return name, *(f"{seconds:.1f} s" for seconds in (*times.values(), here)), f"{times['one'] / times['two']:.2f}"
 
 
+def plain_passes(prompts):
+    """The seconds that plain torch takes for these prompts on one thread."""
+    torch.set_num_threads(1)
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    start = time.perf_counter()
+    with torch.no_grad():
+        for prompt in prompts:
+            model(**tokenizer(prompt, return_tensors="pt"))
+    return time.perf_counter() - start
+
+
+def plain_torch(prompts, one, two):
+    """What this machine's second core gives to work that needs no sharing out: each worker runs half the prompts."""
+
+    def slowest(cluster, share):
+        with cluster.get_client() as client:
+            return max(client.run(plain_passes, share).values())
+
+    on_one, on_two = slowest(one, prompts), slowest(two, prompts[::2])
+    return "plain torch, for comparison", f"{on_one:.1f} s", f"{on_two:.1f} s", "", f"{on_one / on_two:.2f}"
+
+
 if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
@@ -51,6 +74,7 @@ if __name__ == "__main__":
         warm_up = write_prompts(Path(folder, "few.txt"), 32)
         for cluster in (one, two):  # so that the workers have imported everything
             ns.trace(MODEL, data=warm_up, scheduler=cluster.scheduler_address)
-        rows = (one_and_two(name, *task, one, two) for name, task in tasks.items())
+        rows = [one_and_two(name, *task, one, two) for name, task in tasks.items()]
+        rows.append(plain_torch(prompts.read_text().splitlines()[:200], one, two))
         headers = "task", "one", "two", "of that, on the starting machine", "ratio"
         print_table("Two workers against one (target: 1.7 times as fast)", headers, rows)
