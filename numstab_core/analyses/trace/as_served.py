@@ -42,9 +42,8 @@ def server_formats(stored_in: Format, weights: Iterable[Target]) -> tuple[str, .
 
 
 def _weight_formats(precision: Precision) -> list[Target]:
-    return [
-        parse_target(name) for name in {layer.weights.format for layer in precision.layers.values() if layer.weights}
-    ]
+    names = {layer.weights.format for layer in precision.layers.values() if layer.weights}
+    return list(map(parse_target, names))
 
 
 @dataclass(frozen=True)
@@ -77,9 +76,8 @@ class Serving:
             (evaluation,) = evaluate(reference, [reference.under(served)], model.task, batches, workers=workers)
             return evaluation
 
-        return Serving(
-            quantised.name, server_formats(model.stored_in, _weight_formats(quantised)), evaluated_in, thresholds
-        )
+        formats = server_formats(model.stored_in, _weight_formats(quantised))
+        return Serving(quantised.name, formats, evaluated_in, thresholds)
 
     def judged_in(self, format: str) -> Judgement:
         return judge(self.evaluated_in(format), self.thresholds).without_trace()
@@ -118,7 +116,7 @@ def with_serving(
     has_far_more_error = _is_far_worse(OutputScore.of(served.output.outcome), details.output)
     if not (objection or (has_far_more_error and served.verdict == run.verdict)):
         how = "as from_pretrained loads it in" if reference.usual_recipe is Recipe.LOAD else "cast to"
-        note = f"Its figures are with the rest in fp32. It is no worse {how} {serving.format}."
+        note = f"Its figures are with the rest in fp32. Its verdict is no worse {how} {serving.format}."
         return _with_note(run, note)
 
     scheme = scheme.with_rest(reference.usual_precision(serving.format))

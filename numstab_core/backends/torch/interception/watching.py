@@ -55,8 +55,8 @@ class PeakWatcher(UnderPrecision):
 
     def _extremes(self, value: Tensor) -> tuple[float, float]:
         """The lowest and the highest value. NaNs are left out, since they only mark an earlier failure."""
-        if value.requires_grad or value.itemsize == 1:  # fp8 has no comparisons
-            value = value.detach().to(torch.float64)
+        value = value.float() if value.itemsize == 1 else value  # fp8 has no comparisons
+        value = value.detach() if value.requires_grad else value
         low, high = map(Tensor.item, value.aminmax())
         if math.isfinite(low) and math.isfinite(high):
             return low, high
