@@ -103,10 +103,10 @@ class Quantizer(ABC):
 
         progress(0.95, f"Running the model as it is, in {sized.dtype}")
         arithmetic = self.container.arithmetic
-        is_exact = arithmetic == IN_FP32
-        batches = self.data.held_out if with_estimates and not is_exact else self.data.held_out[:1]  # or only a check
-        unquantised = self.reference if is_exact else self._running(arithmetic)
-        floor = measure(self.reference, unquantised, self.model.task, batches)
+        if arithmetic == IN_FP32:  # it is exact, so one batch shows as much as all
+            floor = measure(self.reference, self.reference, self.model.task, self.data.held_out[:1])
+        else:
+            floor = self.measure(arithmetic)
         if not floor.scored:
             raise NumstabError(
                 f"{self.model.label} gives {floor.status.summary} in {sized.dtype}, before any layer is quantised. "

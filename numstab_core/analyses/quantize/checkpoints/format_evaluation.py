@@ -16,6 +16,7 @@ from numstab_core.engine.judge import judge
 from numstab_core.engine.precision import Precision
 from numstab_core.files.sources.checkpoint import Checkpoint
 from numstab_core.models.sources.loaded_model import LoadedModel
+from numstab_core.numerics.scaled.targets import GGML_FORMATS
 from numstab_core.results.details import OutputScore, TraceDetails
 from numstab_core.results.verdicts import Thresholds, verdict_of
 from numstab_core.results.vocabulary import Recipe
@@ -69,7 +70,9 @@ def _try_schemes(
         judgement = judge(evaluation, Thresholds(), unread=model.unread)
         serving = Serving.of(model, precision, model.batches, Thresholds())
         unquantised = earlier.get(serving.format)
-        if scheme.is_served and (not unquantised or verdict_of(unquantised.findings).rank > judgement.verdict.rank):
+        may_be_worse = not unquantised or verdict_of(unquantised.findings).rank > judgement.verdict.rank
+        is_for_llama_cpp = format in GGML_FORMATS  # which computes the rest in fp32
+        if may_be_worse and not is_for_llama_cpp:
             judgement = serving.held_against(judgement)
         left_wide = tuple(stored for stored, name in names.items() if name not in precision.layers)
         rounded_harms = {name: harm for name, harm in harms.items() if name not in left_wide}
