@@ -86,8 +86,8 @@ class Serving:
         """A finding if the judgement in the server's format is the worse. It says how the other format does."""
         if served.verdict.rank <= verdict_in_fp32.rank and not any(map(is_about_range, served.objections)):
             return None
-        others = {other: self.judged_in(other).verdict for other in self.formats[1:]}
-        return AS_SERVED.choose(ServedModel(self.name, self.format, served.verdict, others))
+        other = next(((format, self.judged_in(format).verdict) for format in self.formats[1:]), None)
+        return AS_SERVED.choose(ServedModel(self.name, self.format, served.verdict, other))
 
     def held_against(self, judgement: Judgement) -> Judgement:
         """The judgement with the rest in fp32, with an objection and any overflow, if it does worse as it is served."""

@@ -95,7 +95,7 @@ def trace_each(
 
 
 def _of_other_recipes_than_the_worst(evaluations: Sequence[Evaluation], thresholds: Thresholds) -> list[int]:
-    """Their indices. There are none if the evaluations have yet to get their scores from a trace."""
+    """The indices of the candidates whose recipe is not the worst one's. It is empty until they have their scores."""
     if not evaluations[0].results:
         return []
     worst = max(evaluations, key=lambda evaluation: verdict_so_far(evaluation, thresholds).rank)

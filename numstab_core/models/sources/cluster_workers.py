@@ -81,7 +81,7 @@ class ClusterWorkers:
 
 
 def _in_shrinking_parts(batches: Sequence[Batch], threads: int) -> Iterator[Sequence[Batch]]:
-    """Each task sets its candidates up anew, so the first are long. The last are short, so that all end together."""
+    """Share the batches out as tasks: long ones first, since each has a set-up, then short ones that end together."""
     start = 0
     while start < len(batches):
         length = min(math.ceil((len(batches) - start) / (2 * threads)), _MOST_BATCHES_IN_A_TASK)

@@ -86,7 +86,7 @@ class Cluster:
             self._client.run(work, on_error="ignore")
 
     def _submit(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Earlier tasks go first. Dask would take them in any order, and stand idle while the first is waited for."""
+        """Submit a task behind all earlier ones. Dask would take any order, and idle while the first is waited for."""
         return self._client.submit(function, *arguments, pure=False, priority=next(self._priorities))
 
     def _result(self, future: Any) -> Any:
